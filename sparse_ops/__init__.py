@@ -1,0 +1,24 @@
+"""Computing: the arithmetic, the modules and the kernels. Knows no transformers and no files."""
+
+from . import opaque  # noqa: F401  registers the custom operators before torch.compile meets them
+from .backend import use_backend
+from .errors import BadInput, Damaged
+from .factors import DoubleSparseLegacy
+from .modules import DenseLinear, SparsifiedLinear
+from .native import Native, instruction_sets
+from .reference import Reference, SciPy
+from .sampling import Sampler
+
+__all__ = [
+    "BadInput",
+    "Damaged",
+    "DenseLinear",
+    "DoubleSparseLegacy",
+    "Native",
+    "Reference",
+    "Sampler",
+    "SciPy",
+    "SparsifiedLinear",
+    "instruction_sets",
+    "use_backend",
+]

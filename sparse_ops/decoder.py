@@ -1,0 +1,56 @@
+"""The Llama decoder, written once. Every back end runs, records or exports these same lines."""
+
+from torch import nn
+
+from .backend import Value, ops
+from .cache import Cache
+from .modules import Embedding, Exact, Linear, RMSNorm, Rotary
+
+
+class Attention(Exact):
+    def __init__(self, index: int, head_dim: int, q_proj: Linear, k_proj: Linear, v_proj: Linear, o_proj: Linear) -> None:
+        super().__init__()
+        self.index, self.head_dim = index, head_dim
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = q_proj, k_proj, v_proj, o_proj
+
+    def forward(self, x: Value, waves: Value, mask: Value, cache: Cache | None) -> Value:
+        q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        q, k = ops(x).rotate(q, waves), ops(x).rotate(k, waves)
+        if cache is None:
+            return self.o_proj(ops(x).attend(q, k, v, mask, self.head_dim))
+        return self.o_proj(cache.attend(self.index, q, k, v, mask))
+
+
+class MLP(Exact):
+    def __init__(self, gate_proj: Linear, up_proj: Linear, down_proj: Linear) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = gate_proj, up_proj, down_proj
+
+    def forward(self, x: Value) -> Value:
+        return self.down_proj(ops(x).gate(self.gate_proj(x), self.up_proj(x)))
+
+
+class Block(Exact):
+    def __init__(self, input_layernorm: RMSNorm, self_attn: Attention, post_attention_layernorm: RMSNorm, mlp: MLP) -> None:
+        super().__init__()
+        self.input_layernorm, self.self_attn = input_layernorm, self_attn
+        self.post_attention_layernorm, self.mlp = post_attention_layernorm, mlp
+
+    def forward(self, x: Value, waves: Value, mask: Value, cache: Cache | None) -> Value:
+        x = ops(x).add(x, self.self_attn(self.input_layernorm(x), waves, mask, cache))
+        return ops(x).add(x, self.mlp(self.post_attention_layernorm(x)))
+
+
+class Decoder(Exact):
+    def __init__(self, embed_tokens: Embedding, rotary_emb: Rotary, layers: list[Block], norm: RMSNorm) -> None:
+        super().__init__()
+        self.embed_tokens, self.rotary_emb = embed_tokens, rotary_emb
+        self.layers, self.norm = nn.ModuleList(layers), norm
+
+    def forward(self, tokens: Value, positions: Value, mask: Value, cache: Cache | None, embedded: bool = False) -> Value:
+        """`tokens` and `positions` are [batch, length]; `mask` is [batch, cached + length]."""
+        x = tokens if embedded else self.embed_tokens(tokens)
+        waves = self.rotary_emb(positions)
+        for layer in self.layers:
+            x = layer(x, waves, mask, cache)
+        return self.norm(x)

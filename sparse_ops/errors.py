@@ -1,0 +1,21 @@
+"""The two ways in which input can be wrong."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class BadInput(ValueError):
+    """A file, model or argument that samebits cannot use. The message names the cause."""
+
+
+class Damaged(BadInput):
+    """A file of ours that no longer matches its own hashes."""
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Puts the file or layer in front of any `BadInput` raised inside."""
+    try:
+        yield
+    except BadInput as error:
+        raise type(error)(f"{subject}: {error}") from error.__cause__

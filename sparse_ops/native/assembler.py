@@ -1,0 +1,87 @@
+"""Each operation as an instruction of the native core (program.h; check.cpp reads the operands)."""
+
+from abc import ABC, abstractmethod
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..backend import Value
+from ..cache import KEY_BLOCK
+from ..errors import BadInput
+from ..packed import Packed, slack, with_slack
+
+Op = IntEnum("Op", "EMBED LINEAR RMS_NORM ROTARY ROTATE STORE ATTEND GATE ADD", start=0)
+SIZES, OPERANDS = 4, 8
+
+
+class Values(NamedTuple):
+    """A matrix's values, which the core may read past."""
+
+    tensor: Tensor
+    slack: int
+
+
+def buffer(operand: Tensor | Values) -> tuple[int, int]:
+    """Its address and its length in bytes."""
+    tensor, extra = (operand, 0) if isinstance(operand, Tensor) else operand
+    assert tensor.is_contiguous()
+    if not tensor.is_cpu:
+        raise BadInput(f"the native kernels run on the CPU, but a tensor is on {tensor.device}")
+    return tensor.data_ptr(), (tensor.numel() + extra) * tensor.element_size()
+
+
+def encode(op: Op, starts_stage: bool, sizes: tuple[int, ...], numbers: list[int]) -> list[int]:
+    return [op, starts_stage, *sizes, *[0] * (SIZES - len(sizes)), *numbers, *[-1] * (OPERANDS - len(numbers))]
+
+
+def as_operand(x: Value, dtype: torch.dtype = torch.float32) -> Value:
+    return x.to(dtype).contiguous() if isinstance(x, Tensor) else x
+
+
+def mask_operand(mask: Value) -> Value:
+    return pad(mask.int(), (0, -mask.shape[1] % KEY_BLOCK)).contiguous() if isinstance(mask, Tensor) else mask
+
+
+def _matrix_operands(m: Packed) -> list[Any]:
+    values = Values(with_slack(m.values, m.columns), slack(m.columns))
+    mask, multipliers = as_operand(m.mask, torch.uint8), as_operand(m.multipliers, torch.uint8)
+    return [values, as_operand(m.scales), mask, m.row_offsets, multipliers]
+
+
+class Assembler(ABC):
+    """A back end but for attention, whose cache is a tensor to one subclass and a placeholder to the other."""
+
+    @abstractmethod
+    def emit(self, op: Op, sizes: tuple[int, ...], x: Value, width: int, others: list[Any]) -> Value:
+        """Issues an instruction whose operands are x, a new output with `width` floats a token, and `others`."""
+
+    def embed(self, ids: Value, matrix: Packed) -> Value:
+        sizes = (matrix.rows, matrix.columns)
+        return self.emit(Op.EMBED, sizes, as_operand(ids, torch.int64), matrix.columns, _matrix_operands(matrix))
+
+    def linear(self, x: Value, matrix: Packed, bias: Tensor | None) -> Value:
+        others = [*_matrix_operands(matrix), as_operand(bias)]
+        return self.emit(Op.LINEAR, (matrix.rows, matrix.columns), as_operand(x), matrix.rows, others)
+
+    def rotary(self, positions: Value, frequencies: Tensor, amplitude: Tensor) -> Value:
+        head_dim, others = 2 * len(frequencies), [as_operand(frequencies), as_operand(amplitude)]
+        return self.emit(Op.ROTARY, (head_dim,), as_operand(positions, torch.int64), head_dim, others)
+
+    def _elementwise(self, op: Op, x: Value, *others: Value) -> Value:
+        sizes = (x.shape[-1], others[0].shape[-1])
+        return self.emit(op, sizes, as_operand(x), x.shape[-1], [as_operand(other) for other in others])
+
+    def rms_norm(self, x: Value, weight: Tensor, eps: Tensor) -> Value:
+        return self._elementwise(Op.RMS_NORM, x, weight, eps)
+
+    def rotate(self, x: Value, waves: Value) -> Value:
+        return self._elementwise(Op.ROTATE, x, waves)
+
+    def gate(self, x: Value, up: Value) -> Value:
+        return self._elementwise(Op.GATE, x, up)
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self._elementwise(Op.ADD, a, b)

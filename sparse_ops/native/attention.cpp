@@ -1,0 +1,96 @@
+// Positions, the cache's layout, and the spreading of queries over the threads.
+#include <algorithm>
+#include <cmath>
+
+#include "step.h"
+
+namespace samebits {
+namespace {
+
+constexpr double TURN = 6.283185307179586;
+
+// Taylor terms of the cosine (from 0) or of sin(x)/x (from 1), each the nearest double to ±1/n!.
+struct Terms {
+    double term[11];
+
+    constexpr explicit Terms(int first) : term() {
+        double factorial = 1;  // exact up to 22!
+        for (int i = 0, n = first; i < 11; i++, n += 2) {
+            term[i] = (i % 2 ? -1 : 1) / factorial;
+            factorial *= (n + 1) * (n + 2);
+        }
+    }
+
+    double operator()(double x) const {
+        double total = term[10];
+        for (int i = 9; i >= 0; i--) total = total * x + term[i];
+        return total;
+    }
+};
+
+constexpr Terms COS(0), SIN(1);
+
+float flush(float x) { return std::fabs(x) < 0x1p-60f ? 0.0f : x; }
+
+Head head_of(const Step& s, const Shape& shape, Index sequence, Index kv_head) {
+    const Index padded = round_up(s.head_dim, 16), first = (sequence * s.kv_heads + kv_head) * 2 * shape.capacity;
+    int16_t* keys = s.cache + first * padded;
+    float* scales = s.cache_scales + first;
+    return {s.head_dim, padded, keys, keys + shape.capacity * padded, scales, scales + shape.capacity};
+}
+
+}  // namespace
+
+void rotary(const Step& s, const Worker& w) {
+    const Index half = s.head_dim / 2;
+    w.team.share_items(w.shape.batch * w.shape.length, [&](Index t) {
+        for (Index i = 0; i < half; i++) {
+            const double turns = double(float(s.ids[t]) * s.other[i]) * (1 / TURN);
+            const double angle = (turns - std::rint(turns)) * TURN, square = angle * angle;
+            s.y[t * s.head_dim + i] = flush(float(COS(square)) * s.constant);
+            s.y[t * s.head_dim + half + i] = flush(float(SIN(square) * angle) * s.constant);
+        }
+    });
+}
+
+void store_keys(const Step& s, const Worker& w) {
+    const Index length = w.shape.length;
+    w.team.share(w.shape.batch * s.kv_heads, [&](Index task) {
+        const Index sequence = task / s.kv_heads, kv_head = task % s.kv_heads;
+        const Head head = head_of(s, w.shape, sequence, kv_head);
+        int16_t q[MAX_HEAD_DIM];
+        for (Index t = 0; t < length; t++) {
+            const Index key = w.shape.past + t, from = ((sequence * length + t) * s.kv_heads + kv_head) * head.dim;
+            head.key_scales[key] = w.kernels.quantise(s.x + from, head.dim, q);
+            int16_t* to = head.keys + key / KEY_BLOCK * KEY_BLOCK * head.padded_dim + key % KEY_BLOCK * 2;
+            for (Index i = 0; i < head.padded_dim; i += 2) memcpy(to + i * KEY_BLOCK, q + i, 4);
+
+            head.value_scales[key] = w.kernels.quantise(s.other + from, head.dim, q);
+            to = head.values + key / 2 * 2 * head.padded_dim + key % 2;
+            for (Index i = 0; i < head.padded_dim; i++) to[2 * i] = q[i];
+        }
+    });
+}
+
+void attend(const Step& s, const Worker& w) {
+    const Shape& shape = w.shape;
+    const Index group = s.heads / s.kv_heads, rows = shape.length * group;  // rows that share a key head
+    const Index tiles = ceil_div(rows, QUERY_TILE);
+    w.team.share_items(shape.batch * s.kv_heads * tiles, [&](Index task) {
+        const Index sequence = task / tiles / s.kv_heads, kv_head = task / tiles % s.kv_heads;
+        const Index first = (tiles - 1 - task % tiles) * QUERY_TILE;  // the longest first
+        Queries queries;
+        queries.count = std::min(QUERY_TILE, rows - first);
+        queries.mask = s.mask + sequence * round_up(shape.past + shape.length, KEY_BLOCK);
+        for (Index r = 0; r < queries.count; r++) {
+            const Index t = (first + r) / group, head = kv_head * group + (first + r) % group;
+            const Index at = ((sequence * shape.length + t) * s.heads + head) * s.head_dim;
+            queries.q[r] = s.x + at;
+            queries.y[r] = s.y + at;
+            queries.end[r] = shape.past + t + 1;
+        }
+        w.kernels.attend(head_of(s, shape, sequence, kv_head), queries, w.own);
+    });
+}
+
+}  // namespace samebits

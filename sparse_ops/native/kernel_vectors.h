@@ -1,0 +1,99 @@
+// Vector types, and what the compiler can do with them unaided. An isa_*.cpp defines LANES, includes this inside
+// its own anonymous namespace, defines the primitives declared at the end, and then includes kernel_table.h.
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
+typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
+typedef float Floats __attribute__((vector_size(LANES * 4)));
+typedef int16_t Shorts __attribute__((vector_size(LANES * 4)));  // 2 * LANES of them
+typedef int16_t HalfShorts __attribute__((vector_size(LANES * 2)));
+typedef int32_t Ints4 __attribute__((vector_size(16)));
+typedef float Floats4 __attribute__((vector_size(16)));
+
+constexpr int SHORTS = 2 * LANES;
+
+template <class T> constexpr INLINE T lesser(T a, T b) { return a < b ? a : b; }
+template <class T> constexpr INLINE T greater(T a, T b) { return a > b ? a : b; }
+
+template <class V> INLINE V load(const void* from) {
+    V v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+template <class V> INLINE void store(void* to, V v) { memcpy(to, &v, sizeof v); }
+
+// The first `count` floats, or all LANES; the rest are zero.
+INLINE Floats load_some(const float* from, Index count) {
+    if (count >= LANES) return load<Floats>(from);
+    float part[LANES] = {};
+    memcpy(part, from, count * sizeof(float));
+    return load<Floats>(part);
+}
+
+template <class V> INLINE void store_some(float* to, V v, Index count) {
+    if (count * sizeof(float) >= sizeof v) return store(to, v);
+    float part[sizeof v / sizeof(float)];
+    store(part, v);
+    memcpy(to, part, count * sizeof(float));
+}
+
+INLINE Shorts broadcast_pair(const int16_t* pair) { return Shorts(Ints{} + load<int32_t>(pair)); }
+INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
+INLINE HalfShorts narrow(Ints v) { return __builtin_convertvector(v, HalfShorts); }
+
+// Magnitudes order as their bits do, and a NaN comes out on top, so that it reaches the result.
+INLINE Ints magnitude_bits(Floats v) { return Ints(v) & 0x7fffffff; }
+
+INLINE float largest_magnitude(Ints bits, float floor) {
+    int32_t top = load<int32_t>(&floor);
+    UNROLL for (int i = 0; i < LANES; i++) top = greater(top, bits[i]);
+    return load<float>(&top);
+}
+
+template <int SIDE, int... I> INLINE void swap_corners(Ints& a, Ints& b, std::integer_sequence<int, I...>) {
+    Ints upper = __builtin_shuffle(a, b, Ints{(I & SIDE ? LANES + I - SIDE : I)...});
+    b = __builtin_shuffle(a, b, Ints{(I & SIDE ? LANES + I : I + SIDE)...});
+    a = upper;
+}
+
+template <int SIDE = LANES / 2> INLINE void transpose(Ints (&rows)[LANES]) {
+    UNROLL for (int i = 0; i < LANES; i++)
+        if (!(i & SIDE)) swap_corners<SIDE>(rows[i], rows[i + SIDE], std::make_integer_sequence<int, LANES>());
+    if constexpr (SIDE > 1) transpose<SIDE / 2>(rows);
+}
+
+// A sum too long for int32 is kept as high * 2^BITS + low. Carrying empties `low` for the next stretch.
+template <int BITS> INLINE void carry(Ints& high, Ints& low) {
+    high += low >> BITS;
+    low &= (1 << BITS) - 1;
+}
+
+// Both terms are below 2^24 times a power of two, so the addition is the only rounding.
+template <class F, class I> INLINE F carried_to_float(I high, I low) {
+    return __builtin_convertvector(high, F) * 65536.0f + __builtin_convertvector(low, F);
+}
+
+// Calls f with `count`, from 1 to MOST, as a constant.
+template <int MOST, class F> INLINE void with_constant(Index count, F f) {
+    if (count >= MOST) f(std::integral_constant<int, MOST>());
+    else if constexpr (MOST > 1) with_constant<MOST - 1>(count, f);
+}
+
+// --- The primitives of an instruction set.
+
+INLINE Ints round_to_ints(Floats v);                        // half to even
+INLINE Ints multiply_add(Ints sums, Shorts a, Shorts b);    // each lane gains the products of its two pairs
+INLINE Shorts zip_low(Shorts a, Shorts b);                  // within each 128 bits: a0 b0 a1 b1 a2 b2 a3 b3
+INLINE Shorts zip_high(Shorts a, Shorts b);                 // and a4 b4 ... a7 b7
+INLINE Ints4 lane_sums(Ints a, Ints b, Ints c, Ints d);
+INLINE Shorts widen(const int8_t* values);
+INLINE Shorts dense_multipliers(const uint8_t* first);      // each repeated DENSE_GROUP times
+// Spreads values over the set bits of SHORTS mask bits, and steps past those that it used.
+INLINE Shorts expand(const int16_t*& values, const uint8_t* mask);
+// The same for a whole word of 8-bit values.
+INLINE void expand(const int8_t*& values, const uint8_t* mask, Shorts (&out)[WORD / SHORTS]);
+// Writes (first + bit) * STRIDE for each set bit, and at most WORD entries in all.
+template <int16_t STRIDE> INLINE void list_columns(const uint8_t* mask, int first, uint16_t* out);

@@ -1,0 +1,93 @@
+// What the driver asks of an instruction set. Each isa_*.cpp fills one `Kernels` from the kernel_*.h templates.
+// The driver has checked every size, and owns all threads and memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+namespace samebits {
+
+using Index = std::ptrdiff_t;
+
+constexpr Index BLOCK = 256;     // columns that share one norm bound
+constexpr Index WORD = 64;       // columns to a mask word; rows of masks and activations are padded to it
+constexpr Index KEY_BLOCK = 32;  // keys that the cache stores together
+constexpr Index MAX_HEAD_DIM = 256;
+constexpr Index QUERY_TILE = 4;  // query rows that share one pass over the cache
+
+// Columns that share an 8-bit matrix's multiplier.
+constexpr Index SPARSE_GROUP = 32, DENSE_GROUP = 16;
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Row-major weights, as the checkpoint stores them. A whole padded row and one more word can be read past
+// the last value, so no mask, however damaged, takes a kernel out of bounds.
+struct Matrix {
+    Index rows, columns, words, count;
+    const void* values;          // int16, or int8 if there are multipliers
+    const uint8_t* mask;         // [rows][words * 8]; null if dense
+    const int64_t* row_offsets;  // [rows + 1]; null if dense
+    const uint8_t* multipliers;  // [rows][padded columns / group]; null if 16-bit
+    const float* scales;
+};
+
+struct Product {
+    Matrix matrix;
+    const float* bias;  // may be null
+    Index tokens;
+    const int16_t* x;  // [token][padded columns] for `row_product`; `pack_tile`'s tiles for `tile_product`
+    const float* token_scales;
+    float* y;  // [token][rows]
+};
+
+// One head of one sequence. Neighbours along the summed axis share 32 bits, as int16 multiply-add wants.
+struct Head {
+    Index dim, padded_dim;  // padded to 16
+    int16_t* keys;          // [block][padded_dim / 2][KEY_BLOCK][2]
+    int16_t* values;        // [key / 2][padded_dim][2]
+    float *key_scales, *value_scales;
+};
+
+struct Queries {
+    Index count;
+    const float* q[QUERY_TILE];
+    float* y[QUERY_TILE];
+    Index end[QUERY_TILE];  // a query sees the keys before this one; ascending
+    const int32_t* mask;    // non-zero for real tokens; padded to KEY_BLOCK
+};
+
+struct Kernels {
+    const char* name;
+    Index tile_tokens;      // a tile is [padded columns] by this many tokens
+    float tile_overhead;    // tiles beat rows from tile_overhead + tile_slope * density tokens up
+    float tile_slope;
+
+    float (*quantise)(const float* x, Index n, int16_t* q);  // fills q to a multiple of WORD; returns the scale
+    void (*row_product)(const Product&, Index first_row, Index last_row);
+    // Quantises up to tile_tokens vectors into a tile. Scratch: 32 padded rows of int16.
+    void (*pack_tile)(const float* x, Index tokens, Index n, bool sparse, int16_t* tile, float* scales, void* scratch);
+    void (*tile_product)(const Product&, Index first_row, Index last_row, void* scratch);
+    void (*attend)(const Head&, const Queries&, void* scratch);
+
+    void (*rms_norm)(const float* x, Index n, const float* weight, float eps, float* y);
+    void (*rotate)(const float* x, Index n, const float* waves, Index head_dim, float* y);
+    void (*gate)(const float* x, const float* up, Index n, float* y);
+    void (*add)(const float* a, const float* b, Index n, float* y);
+};
+
+constexpr Index TILE_ROWS = 192;    // the most rows in one call of tile_product
+constexpr Index TILE_TOKENS = 256;  // and the most tokens
+constexpr Index ROW_BUFFER = BLOCK + WORD + 32;
+constexpr Index TILE_SCRATCH = TILE_ROWS * (TILE_TOKENS * 8 + ROW_BUFFER * 4);
+constexpr Index attend_scratch(Index keys) { return QUERY_TILE * round_up(keys, KEY_BLOCK) * 8; }
+
+// Each is null where this build or this processor lacks the instruction set.
+const Kernels* avx512_kernels();
+const Kernels* avx2_kernels();
+const Kernels* neon_kernels();
+const Kernels* portable_kernels();
+
+}  // namespace samebits

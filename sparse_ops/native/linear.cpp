@@ -1,0 +1,120 @@
+// Chooses a product kernel and spreads a matrix's rows over the threads.
+#include <algorithm>
+
+#include "step.h"
+
+namespace samebits {
+namespace {
+
+constexpr Index TASK_BYTES = 256 << 10;  // long enough for the prefetchers, short enough to even out the threads
+
+Index value_bytes(const Matrix& m) { return m.multipliers ? 1 : 2; }
+
+Index rows_a_task(const Matrix& m, Index tasks, int threads) {
+    return round_up(ceil_div(m.rows, round_up(std::max<Index>(tasks, 1), threads)), 16);
+}
+
+Index row_task_rows(const Matrix& m, int threads) {
+    return rows_a_task(m, m.count * value_bytes(m) / TASK_BYTES, threads);
+}
+
+// Pulls the start of a task's weights towards the core, a few lines a call.
+struct Prefetcher {
+    const char *values = nullptr, *end = nullptr, *mask = nullptr;
+    Index mask_step = 0;
+
+    Prefetcher(const Matrix& m, Index row) {
+        if (row >= m.rows) return;
+        const Index first = m.mask ? std::min<size_t>(m.row_offsets[row], m.count) : row * m.columns;
+        values = static_cast<const char*>(m.values) + first * value_bytes(m);
+        end = values + std::min<Index>((m.count - first) * value_bytes(m), 64 << 10);
+        if (m.mask) mask = reinterpret_cast<const char*>(m.mask) + row * m.words * 8;
+        __builtin_prefetch(m.scales + row);
+    }
+
+    void operator()() {
+        if (values >= end) return;
+        for (int line = 0; line < 4; line++, values += 64) __builtin_prefetch(values, 0, 2);
+        if (mask) __builtin_prefetch(mask + mask_step++ * 64, 0, 2);
+    }
+
+    void start() {
+        for (int i = 0; i < 16; i++) (*this)();
+    }
+};
+
+// Every thread quantises for itself: for a few tokens that is cheaper than a barrier.
+void by_rows(const Step& s, const Worker& w, Index tokens) {
+    const Matrix& m = s.matrix;
+    const Index width = m.words * WORD, step = row_task_rows(m, w.team.size);
+    int16_t* x = reinterpret_cast<int16_t*>(w.own);
+    float* scales = reinterpret_cast<float*>(x + tokens * width);
+    if (!s.input_is_ready)
+        for (Index t = 0; t < tokens; t++) scales[t] = w.kernels.quantise(s.x + t * m.columns, m.columns, x + t * width);
+    const Product product{m, s.other, tokens, x, scales, s.y};
+    w.team.share(ceil_div(m.rows, step), [&](Index task) {
+        Prefetcher(m, task * step).start();
+        w.kernels.row_product(product, task * step, std::min(m.rows, (task + 1) * step));
+    });
+}
+
+void by_tiles(const Step& s, const Worker& w, Index tokens) {
+    const Matrix& m = s.matrix;
+    const Index width = m.words * WORD, tile = w.kernels.tile_tokens, tiles = ceil_div(tokens, tile);
+    int16_t* x = reinterpret_cast<int16_t*>(w.shared);
+    float* scales = reinterpret_cast<float*>(x + tiles * tile * width);
+    if (!s.input_is_ready) {
+        if (!s.starts_stage) w.team.wait();  // others may still be reading the last tiles
+        w.team.share(tiles, [&](Index i) {
+            const Index first = i * tile;
+            w.kernels.pack_tile(s.x + first * m.columns, std::min(tile, tokens - first), m.columns, m.mask,
+                                x + first * width, scales + first, w.own);
+        });
+        w.team.wait();
+    }
+    const Index step = rows_a_task(m, ceil_div(m.rows, TILE_ROWS), w.team.size), runs = ceil_div(m.rows, step);
+    w.team.share(runs * ceil_div(tokens, TILE_TOKENS), [&](Index task) {
+        const Index first = task / runs * TILE_TOKENS, row = task % runs * step;
+        const Product product{m, s.other, std::min(TILE_TOKENS, tokens - first), x + first * width, scales + first,
+                              s.y + first * m.rows};
+        w.kernels.tile_product(product, row, std::min(m.rows, row + step), w.own);
+    });
+}
+
+}  // namespace
+
+Scratch plan_linear(Step& s, const Step* previous, const Kernels& kernels, Index tokens) {
+    const Matrix& m = s.matrix;
+    const float density = float(m.count) / float(m.rows * m.columns);
+    s.tiles = tokens >= kernels.tile_overhead + kernels.tile_slope * std::min(density, 0.5f);
+    s.input_is_ready = !s.starts_stage && previous && previous->op == LINEAR && previous->x == s.x &&
+                       previous->matrix.columns == m.columns && previous->tiles == s.tiles &&
+                       !previous->matrix.mask == !m.mask;
+    const Index token_bytes = m.words * WORD * 2 + 4;
+    if (!s.tiles) return {tokens * token_bytes, 0};
+    return {std::max(TILE_SCRATCH, 32 * token_bytes), round_up(tokens, kernels.tile_tokens) * token_bytes};
+}
+
+// Weights do not depend on the stage before, so memory need not stand idle at a barrier.
+void wait_for_linear(const Step& s, const Worker& w) {
+    Prefetcher prefetch(s.matrix, s.tiles ? s.matrix.rows : w.team.rank * row_task_rows(s.matrix, w.team.size));
+    prefetch.start();
+    w.team.wait([&] { prefetch(); });
+}
+
+void linear(const Step& s, const Worker& w) { (s.tiles ? by_tiles : by_rows)(s, w, w.shape.batch * w.shape.length); }
+
+void embed(const Step& s, const Worker& w) {
+    const Matrix& m = s.matrix;
+    w.team.share_items(w.shape.batch * w.shape.length, [&](Index t) {
+        const Index row = std::min<size_t>(s.ids[t], m.rows - 1), first = row * m.columns;
+        for (Index i = 0; i < m.columns; i++) {
+            int value = m.multipliers ? static_cast<const int8_t*>(m.values)[first + i] *
+                                            m.multipliers[(row * m.words * WORD + i) / DENSE_GROUP]
+                                      : static_cast<const int16_t*>(m.values)[first + i];
+            s.y[t * m.columns + i] = float(value) * m.scales[row];
+        }
+    });
+}
+
+}  // namespace samebits

@@ -1,0 +1,118 @@
+"""Records a module's operations once, so that the core can replay them all in one call."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..backend import Value, use_backend
+from ..cache import KVCache
+from .assembler import Assembler, Op, as_operand, buffer, encode, mask_operand
+from .eager import Native
+
+# The buffers that change with each call come first in the table.
+TOKENS, POSITIONS, MASK, CACHE, CACHE_SCALES, OUTPUT, ARGUMENTS = range(7)
+
+
+@dataclass(eq=False)
+class Slot:
+    """A recorded value. It is ready after stage `stage`."""
+
+    shape: tuple[int] = (0,)
+    stage: int = -1
+    number: int | None = None  # in the table of buffers
+
+
+class Recorded(NamedTuple):
+    stage: int
+    op: Op
+    sizes: tuple[int, ...]
+    operands: list[Any]
+
+
+class Recorder(Assembler):
+    """The back end, and the cache, that a module sees while it is recorded."""
+
+    def __init__(self, kv_heads: int, head_dim: int) -> None:
+        self.kv_heads, self.head_dim = kv_heads, head_dim
+        self.recorded: list[Recorded] = []
+
+    def _record(self, op: Op, sizes: tuple[int, ...], operands: list[Any]) -> int:
+        stage = 1 + max(operand.stage for operand in operands if isinstance(operand, Slot))
+        self.recorded.append(Recorded(stage, op, sizes, operands))
+        return stage
+
+    def emit(self, op: Op, sizes: tuple[int, ...], x: Slot, width: int, others: list[Any]) -> Slot:
+        y = Slot((width,))
+        y.stage = self._record(op, sizes, [x, y, *others])
+        return y
+
+    def attend(self, layer: int, q: Slot, k: Slot, v: Slot, mask: Slot) -> Slot:
+        sizes = (self.head_dim, self.kv_heads, layer)
+        cache, scales = Slot(number=CACHE), Slot(number=CACHE_SCALES)
+        cache.stage = self._record(Op.STORE, sizes, [k, v, cache, scales])
+        return self.emit(Op.ATTEND, (*sizes, q.shape[0] // self.head_dim), q, q.shape[0], [cache, scales, mask])
+
+
+def _share_buffers(recorded: list[Recorded]) -> list[int]:
+    """Numbers the slots, reusing a buffer after the last stage that reads it. Returns each buffer's width."""
+    last_stage = {x: step.stage for step in recorded for x in step.operands if isinstance(x, Slot)}
+    widths: list[int] = []
+    holders: dict[int, list[Slot]] = defaultdict(list)  # by width, each buffer's latest slot
+    for slot in sorted((slot for slot in last_stage if slot.number is None), key=lambda slot: slot.stage):
+        alike = holders[slot.shape[0]]
+        if done := next((holder for holder in alike if last_stage[holder] < slot.stage), None):
+            alike.remove(done)
+            slot.number = done.number
+        else:
+            slot.number = ARGUMENTS + len(widths)
+            widths.append(slot.shape[0])
+        alike.append(slot)
+    return widths
+
+
+class Program:
+    """`forward(tokens, positions, mask, cache)` as one list of instructions, for any batch and length."""
+
+    def __init__(self, forward: Callable[..., Value], token_width: int, kv_heads: int, head_dim: int) -> None:
+        recorder: Any = Recorder(kv_heads, head_dim)
+        with use_backend(recorder):
+            output = forward(Slot((token_width,), number=TOKENS), Slot(number=POSITIONS), Slot(number=MASK), recorder)
+        output.number, self.width = OUTPUT, output.shape[0]
+        recorded = sorted(recorder.recorded, key=lambda step: step.stage)
+
+        strides = -(-np.array(_share_buffers(recorded), dtype=np.int64) // 16) * 64  # whole cache lines, in bytes
+        self._scratch = np.stack([strides.cumsum() - strides, strides], 1)  # for one token
+        self._token_bytes = int(strides.sum())
+        self._weights: list[Any] = []  # kept alive, since the table holds only their addresses
+        first_weight = ARGUMENTS + len(strides)
+
+        def number(operand: Any) -> int:
+            if operand is None or isinstance(operand, Slot):
+                return -1 if operand is None else int(operand.number or 0)
+            self._weights.append(operand)
+            return first_weight + len(self._weights) - 1
+
+        starts = np.diff([step.stage for step in recorded], prepend=0) > 0
+        code = [
+            encode(step.op, start, step.sizes, [number(operand) for operand in step.operands])
+            for step, start in zip(recorded, starts, strict=True)
+        ]
+        self._code = np.array(code, dtype=np.int64)
+        self._table = np.array([(0, 0)] * first_weight + [buffer(x) for x in self._weights], dtype=np.int64)
+
+    def __call__(self, native: Native, tokens: Tensor, positions: Tensor, mask: Tensor, cache: KVCache) -> Tensor:
+        batch, length = positions.shape
+        output = cache.scales.new_empty(batch, length, self.width)
+        scratch = output.new_empty(batch * length * self._token_bytes, dtype=torch.uint8)
+        tokens = as_operand(tokens, torch.float32 if tokens.is_floating_point() else torch.int64)
+        arguments = (tokens, as_operand(positions, torch.int64), mask_operand(mask), cache.integers, cache.scales, output)
+        table = self._table.copy()
+        table[:ARGUMENTS] = [buffer(x) for x in arguments]
+        table[ARGUMENTS : ARGUMENTS + len(self._scratch)] = self._scratch * (batch * length) + (scratch.data_ptr(), 0)
+        native.run(self._code, table, (batch, length, cache.length, cache.capacity))
+        return output

@@ -1,0 +1,51 @@
+// An instruction whose buffers have been checked, and the functions that spread one over the threads.
+#pragma once
+
+#include "program.h"
+#include "team.h"
+
+namespace samebits {
+
+struct Step {
+    Op op;
+    bool starts_stage;
+    Index width;  // of x
+    const float *x, *other;
+    float* y;
+    const int64_t* ids;  // tokens or positions
+    float constant;      // epsilon or amplitude
+
+    Matrix matrix;
+    bool tiles;          // rather than rows
+    bool input_is_ready;  // the previous step quantised the same x in the same way
+
+    Index heads, kv_heads, head_dim;
+    int16_t* cache;  // this layer's [batch][kv_heads][keys, values][capacity * padded head_dim]
+    float* cache_scales;
+    const int32_t* mask;
+};
+
+struct Worker {
+    const Kernels& kernels;
+    const Shape& shape;
+    Team& team;
+    char *own, *shared;  // scratch
+};
+
+struct Scratch {
+    Index own = 0, shared = 0;
+};
+
+// Throws std::invalid_argument unless every buffer has the size that the instruction implies.
+Step check(const Instruction&, const Buffer* buffers, Index buffer_count, const Shape&);
+
+Scratch plan_linear(Step&, const Step* previous, const Kernels&, Index tokens);
+void wait_for_linear(const Step&, const Worker&);
+void linear(const Step&, const Worker&);
+void embed(const Step&, const Worker&);
+
+void rotary(const Step&, const Worker&);
+void store_keys(const Step&, const Worker&);
+void attend(const Step&, const Worker&);
+
+}  // namespace samebits

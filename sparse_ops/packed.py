@@ -1,0 +1,140 @@
+"""An integer matrix in the one layout that checkpoints store and kernels read."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from . import arithmetic
+from .errors import BadInput
+
+WORD = 64  # rows of masks and multipliers are padded to this many columns
+SPARSE_GROUP, DENSE_GROUP = 32, 16  # columns that share a multiplier
+NARROW_BLOCK_NORM = 30700.0  # steps of up to 242 can add 1,936 to a block's norm
+CHUNK = 2**20  # elements handled at once, so that temporaries stay small
+
+
+def padded(columns: int) -> int:
+    return -(-columns // WORD) * WORD
+
+
+def row_chunks(rows: int, columns: int) -> Iterator[slice]:
+    step = max(1, CHUNK // columns)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def slack(columns: int) -> int:
+    """How many elements past the last value a kernel's whole-vector loads may touch."""
+    return padded(columns) + WORD
+
+
+def with_slack(values: Tensor, columns: int) -> Tensor:
+    """`values`, moved if need be to storage that has `slack` to spare."""
+    count = values.numel()
+    room = values.untyped_storage().nbytes() // values.element_size() - int(values.storage_offset())
+    if values.is_contiguous() and room >= count + slack(columns):
+        return values
+    return pad(values.flatten(), (0, slack(columns)))[:count].view(values.shape)
+
+
+def row_offsets(mask: Tensor) -> Tensor:
+    counts = np.bitwise_count(mask.cpu().contiguous().numpy().view(np.uint64)).sum(1, dtype=np.int64)
+    return pad(torch.from_numpy(counts).cumsum(0), (1, 0)).to(mask.device)
+
+
+def check_finite(x: Tensor, what: str) -> None:
+    if x.numel() and not all(abs(float(end)) <= arithmetic.MAX_VALUE for end in x.aminmax()):
+        found = "a magnitude above 2^50" if x.isfinite().all() else "NaN or infinity (non-finite values)"
+        raise BadInput(f"{what} holds {found}")
+
+
+def _narrow(weight: Tensor, group: int) -> tuple[Tensor, Tensor, Tensor]:
+    """int8 values, uint8 multipliers and row scales."""
+    columns = weight.shape[1]
+    scale = arithmetic.quantise(weight, NARROW_BLOCK_NORM).scale
+    groups = pad(weight / scale, (0, padded(columns) - columns)).unflatten(1, (-1, group))
+    multipliers = arithmetic.divide(groups.abs().amax(2, keepdim=True), 127.0).ceil().clamp(min=1)
+    values = (groups / multipliers).round().flatten(1)[:, :columns]
+    return values.to(torch.int8), multipliers.squeeze(2).to(torch.uint8), scale
+
+
+class Packed(NamedTuple):
+    """Row i is `scales[i]` times integers whose every block has a norm below 2^15."""
+
+    columns: int
+    values: Tensor  # int16 or int8: [rows, columns] if dense, else the non-zeros in row order
+    scales: Tensor  # float32 [rows]
+    mask: Tensor | None = None  # uint8 [rows, padded columns / 8], lowest bit first
+    row_offsets: Tensor | None = None  # int64 [rows + 1], derived from the mask
+    multipliers: Tensor | None = None  # uint8 [rows, padded columns / group], with int8 values
+
+    @classmethod
+    def quantise(cls, weight: Tensor, sparse: bool, bits: int = 16) -> Self:
+        if bits not in (8, 16):
+            raise BadInput(f"bits must be 8 or 16, not {bits}")
+        rows, columns = weight.shape
+        if not rows or not 0 < columns <= arithmetic.MAX_WIDTH:
+            raise BadInput(f"a matrix is {rows}×{columns}; it needs a row, and 1 to {arithmetic.MAX_WIDTH} columns")
+        check_finite(weight, "the weight")
+        values, scales, masks, multipliers = [], [], [], []
+        for chunk in row_chunks(rows, columns):
+            part = weight[chunk].detach().to("cpu", torch.float32)
+            if bits == 8:
+                integers, steps, scale = _narrow(part, SPARSE_GROUP if sparse else DENSE_GROUP)
+                multipliers.append(steps)
+            else:
+                integers, scale = arithmetic.quantise(part)
+            if sparse:
+                kept = pad(integers != 0, (0, padded(columns) - columns))
+                masks.append(torch.from_numpy(np.packbits(kept.numpy(), axis=1, bitorder="little")))
+                integers = integers[kept[:, :columns]]
+            values.append(integers)
+            scales.append(scale[:, 0])
+        mask = torch.cat(masks).contiguous() if sparse else None
+        return cls.checked(columns, torch.cat(values), torch.cat(scales), mask, torch.cat(multipliers) if multipliers else None)
+
+    @classmethod
+    def checked(
+        cls, columns: int, values: Tensor, scales: Tensor, mask: Tensor | None = None, multipliers: Tensor | None = None
+    ) -> Self:
+        """From stored tensors, which must agree with each other."""
+
+        def expect(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> None:
+            if (tensor.dtype, tensor.shape) != (dtype, shape):
+                raise BadInput(f"{name} is {tensor.dtype} {list(tensor.shape)}, but must be {dtype} {list(shape)}")
+
+        rows, width, offsets = scales.numel(), padded(columns), None
+        expect("scales", scales, torch.float32, rows)
+        if mask is not None:
+            expect("mask", mask, torch.uint8, rows, width // 8)
+            if np.unpackbits(mask[:, -8:].cpu().numpy(), axis=1, bitorder="little")[:, WORD - width + columns :].any():
+                raise BadInput(f"the mask has bits beyond its {columns} columns")
+            offsets = row_offsets(mask)
+        if multipliers is not None:
+            group = DENSE_GROUP if mask is None else SPARSE_GROUP
+            expect("multipliers", multipliers, torch.uint8, rows, width // group)
+        shape = (rows, columns) if offsets is None else (int(offsets[-1]),)
+        expect("values", values, torch.int16 if multipliers is None else torch.int8, *shape)
+        return cls(columns, with_slack(values, columns), scales, mask, offsets, multipliers)
+
+    @property
+    def rows(self) -> int:
+        return self.scales.shape[0]
+
+    def integers(self, rows: slice | Tensor = slice(None)) -> Tensor:
+        """Some rows as dense int16. A sparse matrix takes only a slice."""
+        if self.mask is None or self.row_offsets is None:
+            group, dense = DENSE_GROUP, self.values[rows]
+        else:
+            assert isinstance(rows, slice)
+            first, last, _ = rows.indices(self.rows)
+            bits = self.mask.new_tensor([1 << bit for bit in range(8)])
+            kept = (self.mask[rows].unsqueeze(2) & bits).flatten(1)[:, : self.columns] != 0
+            values = self.values[int(self.row_offsets[first]) : int(self.row_offsets[last])]
+            group, dense = SPARSE_GROUP, values.new_zeros(kept.shape).masked_scatter_(kept, values)
+        if self.multipliers is None:
+            return dense
+        return dense.to(torch.int16) * self.multipliers[rows].repeat_interleave(group, -1)[..., : self.columns]
