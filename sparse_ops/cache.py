@@ -21,11 +21,11 @@ class Cache(Protocol):
 class KVCache:
     """Each key and value is quantised once, to int16 and a scale. `reserve` before a step; add to `length` after."""
 
-    def __init__(self, layers: int, batch: int, kv_heads: int, head_dim: int, device: torch.device | str) -> None:
+    def __init__(self, layers: int, kv_heads: int, head_dim: int, device: torch.device | str) -> None:
         self.head_dim, self.padded_dim, self.kv_heads = head_dim, -(-head_dim // 16) * 16, kv_heads
         self.length = 0
-        self.integers = torch.zeros(layers, batch, kv_heads, 2, 0, dtype=torch.int16, device=device)
-        self.scales = torch.zeros(layers, batch, kv_heads, 2, 0, dtype=torch.float32, device=device)
+        self.integers = torch.zeros(layers, 0, kv_heads, 2, 0, dtype=torch.int16, device=device)
+        self.scales = torch.zeros(layers, 0, kv_heads, 2, 0, dtype=torch.float32, device=device)
 
     @property
     def batch(self) -> int:
@@ -35,8 +35,13 @@ class KVCache:
     def capacity(self) -> int:
         return self.scales.shape[-1]
 
-    def reserve(self, tokens: int) -> None:
+    def reserve(self, batch: int, tokens: int) -> None:
         """Makes room for `tokens` more. It grows by a quarter, so copying stays linear in the context."""
+        if batch != self.batch:
+            if self.length:
+                raise BadInput(f"the cache holds {self.batch} sequences, but the input has {batch}")
+            empty = (len(self.scales), batch, self.kv_heads, 2, 0)
+            self.integers, self.scales = self.integers.new_zeros(empty), self.scales.new_zeros(empty)
         needed = self.length + tokens
         if needed > MAX_KEYS:
             raise BadInput(f"{needed} tokens are more than the limit of {MAX_KEYS}")

@@ -75,7 +75,7 @@ class Stepper:
         batch, length = positions.shape
         embedded, backend = tokens.ndim == 3, ops(tokens)
         recording = self._current(decoder, trust=bool(self._promises))
-        cache.reserve(length)
+        cache.reserve(batch, length)
         if not isinstance(backend, Native) or not recording.recordable or recording.is_watched():
             hidden = decoder(tokens, positions, mask, cache, embedded)
             cache.length += length

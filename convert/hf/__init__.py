@@ -1,0 +1,12 @@
+"""Exact models as transformers models. Importing this teaches the Auto classes our model type."""
+
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from ..config import SamebitsConfig
+from .loading import build_model, load, load_model, patch_model
+from .model import SamebitsForCausalLM
+
+AutoConfig.register(SamebitsConfig.model_type, SamebitsConfig, exist_ok=True)
+AutoModelForCausalLM.register(SamebitsConfig, SamebitsForCausalLM, exist_ok=True)
+
+__all__ = ["SamebitsForCausalLM", "build_model", "load", "load_model", "patch_model"]

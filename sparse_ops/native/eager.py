@@ -66,8 +66,8 @@ class Native(Assembler):
         return y
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, head_dim: int) -> Tensor:
-        cache = KVCache(1, k.shape[0], k.shape[2] // head_dim, head_dim, q.device)
-        cache.reserve(k.shape[1])
+        cache = KVCache(1, k.shape[2] // head_dim, head_dim, q.device)
+        cache.reserve(*k.shape[:2])
         return self.attend_cached(q, k, v, mask, cache, 0)
 
     def attend_cached(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, cache: KVCache, layer: int) -> Tensor:

@@ -1,0 +1,104 @@
+"""The checkpoint folder: a config, safetensors shards, and a manifest with each tensor's SHA-256."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import GenerationConfig
+
+from ..sparse_ops import BadInput, Damaged
+from ..sparse_ops.errors import about
+from . import hub
+from .config import SamebitsConfig, check_versions, parse_config
+from .digest import tensor_digest
+from .staging import staged_folder
+
+MANIFEST = "samebits.json"
+# Not transformers' own names, so that a stock Llama class finds no weights and fails, rather than start at random.
+SHARD, SHARDS = "samebits-{:05}.safetensors", "samebits-*.safetensors"
+SHARD_BYTES = 2**29
+
+
+@contextmanager
+def staged_checkpoint(target: Path, overwrite: bool) -> Iterator[Path]:
+    if any(target.glob("model*.safetensors")) or any(target.glob("pytorch_model*.bin")):
+        raise BadInput(f"{target} already holds a model that is not a samebits checkpoint; choose another output")
+    with staged_folder(target, overwrite, ("config.json", MANIFEST, SHARDS)) as folder:
+        yield folder
+
+
+def _shards(groups: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in (item for group in groups for item in group.items()):
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor.cpu().contiguous()
+        size += tensor.nbytes
+    yield shard
+
+
+def write_checkpoint(
+    folder: Path, config: SamebitsConfig, generation: GenerationConfig | None, groups: Iterable[dict[str, Tensor]]
+) -> None:
+    """Fills an empty folder, holding a shard of `groups` at a time."""
+    (folder / "config.json").write_text(config.to_json_string(), encoding="utf-8")
+    if generation is not None:
+        (folder / "generation_config.json").write_text(generation.to_json_string(), encoding="utf-8")
+    manifest: dict[str, dict[str, str]] = {}
+    for shard in _shards(groups):
+        path = folder / SHARD.format(len(manifest) + 1)
+        try:
+            save_file(shard, path, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path.name}: {error}") from error
+        shutil.copymode(folder / "config.json", path)  # safetensors leaves it readable only by its owner
+        manifest[path.name] = {name: tensor_digest(tensor) for name, tensor in shard.items()}
+    (folder / MANIFEST).write_text(json.dumps({"sha256": manifest}, indent=1, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def stored_config(settings: dict[str, Any]) -> SamebitsConfig:
+    if settings.get("model_type") != "samebits":
+        raise BadInput("it is not a samebits checkpoint; make one with `samebits convert`")
+    check_versions(settings)
+    return parse_config(settings)
+
+
+def read_config(folder: Path) -> SamebitsConfig:
+    settings = hub.read_json(folder / "config.json")
+    with about(folder):
+        return stored_config(settings)
+
+
+def check_digests(tensors: dict[str, Tensor], digests: dict[str, str]) -> None:
+    if odd := tensors.keys() ^ digests.keys():
+        raise Damaged(f"it is damaged: the tensor {min(odd)} is missing, or has no recorded SHA-256")
+    for name, tensor in tensors.items():
+        if tensor_digest(tensor) != digests[name]:
+            raise Damaged(f"it is damaged: the tensor {name} does not match its SHA-256")
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """All of them, each checked against the manifest."""
+    manifest = hub.read_json(folder / MANIFEST).get("sha256")
+    if not isinstance(manifest, dict) or not all(isinstance(digests, dict) for digests in manifest.values()):
+        raise Damaged(f"{folder / MANIFEST}: it is damaged: it lists no shards")
+    tensors = {}
+    for shard, digests in manifest.items():
+        with about(path := folder / Path(shard).name):
+            try:
+                with safe_open(path, "pt") as file:
+                    # Copied, so that what was checked cannot change with the file.
+                    found = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            except (SafetensorError, FileNotFoundError) as error:
+                raise Damaged(f"it is damaged or missing: {error}") from error
+            check_digests(found, digests)
+        tensors |= found
+    return tensors

@@ -1,0 +1,97 @@
+"""A checkpoint's config: a Llama's, under a model type that stock transformers refuses."""
+
+import copy
+from typing import Any
+
+from transformers import LlamaConfig
+
+from ..sparse_ops import BadInput, arithmetic
+from ..sparse_ops.modules import Rotary
+from .rope import make_rotary
+
+FORMAT_VERSION = 1
+
+
+class SamebitsConfig(LlamaConfig):
+    model_type = "samebits"
+
+
+def check_versions(settings: dict[str, Any]) -> None:
+    for key, known in (("format_version", FORMAT_VERSION), ("arithmetic_version", arithmetic.VERSION)):
+        if settings.get(key) != known:
+            raise BadInput(f"its {key} is {settings.get(key)}, but this samebits reads {known}; upgrade samebits")
+
+
+def versions() -> dict[str, int]:
+    return {"format_version": FORMAT_VERSION, "arithmetic_version": arithmetic.VERSION}
+
+
+def parse_config(settings: dict[str, Any]) -> SamebitsConfig:
+    """From the content of a config.json, ours or a Llama's."""
+    dropped = ("model_type", "auto_map", "torch_dtype", "transformers_version", "_name_or_path")
+    kept = {key: value for key, value in settings.items() if key not in dropped}
+    try:
+        config = SamebitsConfig(**copy.deepcopy(kept) | versions() | {"architectures": ["SamebitsForCausalLM"], "dtype": "float32"})
+    except Exception as error:  # transformers' validators have no common base class
+        raise BadInput(f"the config is not valid: {' '.join(str(error).split())}") from error
+    if config.hidden_act not in ("silu", "swish"):
+        raise BadInput(f"the activation '{config.hidden_act}' is unsupported; only SiLU works")
+    head_dim, kv_heads = head_shape(config)
+    if head_dim % 2 or not 0 < head_dim <= arithmetic.MAX_HEAD_DIM:
+        raise BadInput(f"a head size of {head_dim} is unsupported; it must be even and at most {arithmetic.MAX_HEAD_DIM}")
+    if kv_heads < 1 or config.num_attention_heads % kv_heads:
+        raise BadInput(f"{config.num_attention_heads} heads cannot share {kv_heads} key heads evenly")
+    if config.num_hidden_layers < 1:
+        raise BadInput("the model has no blocks")
+    return config
+
+
+def from_base_settings(settings: dict[str, Any]) -> SamebitsConfig:
+    if (kind := settings.get("model_type")) == "samebits":
+        raise BadInput("it is already a samebits model; give the Llama that it was made from")
+    if kind != "llama":
+        raise BadInput(f"the architecture '{kind}' is unsupported; only Llama (model_type 'llama') works")
+    if settings.get("quantization_config"):
+        raise BadInput("a quantised base model is unsupported; give one with floating-point weights")
+    config = parse_config(settings)
+    rotary(config)
+    return config
+
+
+def head_shape(config: SamebitsConfig) -> tuple[int, int]:
+    """The size of a head, and the number of key heads."""
+    return config.head_dim or 0, config.num_key_value_heads or 0
+
+
+def rotary(config: SamebitsConfig) -> Rotary:
+    return make_rotary(dict(config.rope_parameters or {}), head_shape(config)[0], config.max_position_embeddings)
+
+
+def block_shapes(config: SamebitsConfig) -> dict[str, tuple[int, int]]:
+    """m and n for each linear layer of a block."""
+    head_dim, kv_heads = head_shape(config)
+    hidden, inner, queries = config.hidden_size, config.intermediate_size, config.num_attention_heads * head_dim
+    return {
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (kv_heads * head_dim, hidden),
+        "self_attn.v_proj": (kv_heads * head_dim, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+
+
+def linear_shapes(config: SamebitsConfig) -> dict[str, tuple[int, int]]:
+    """The same for the whole model, by module name."""
+    shapes = block_shapes(config).items()
+    return {f"model.layers.{i}.{name}": shape for i in range(config.num_hidden_layers) for name, shape in shapes}
+
+
+def norm_names(config: SamebitsConfig) -> list[str]:
+    blocks, kinds = range(config.num_hidden_layers), ("input_layernorm", "post_attention_layernorm")
+    return [*(f"model.layers.{i}.{kind}" for i in blocks for kind in kinds), "model.norm"]
+
+
+def has_bias(config: SamebitsConfig, layer: str) -> bool:
+    return config.attention_bias if ".self_attn." in layer else config.mlp_bias and ".mlp." in layer

@@ -1,0 +1,84 @@
+"""A whole conversion: a base model and its factors in, any of three kinds of output out."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from torch import Tensor
+
+from ..sparse_ops import BadInput, SparsifiedLinear
+from . import artifacts, hub
+from .assemble import named_tensors
+from .base import BaseModel
+from .checkpoint import staged_checkpoint, write_checkpoint
+from .config import linear_shapes
+from .layers import Progress, convert_layers
+from .legacy import find_factors, short_name
+from .staging import staged_file, staged_folder
+
+
+def locate_factors(base: BaseModel, tensors_path: str | Path | None, tensor_type: str | None = None) -> dict[str, Path]:
+    if tensors_path is None:
+        return {}
+    if tensors_path == "":  # an unset shell variable, which Path would read as "."
+        raise BadInput("the tensors path is empty")
+    return find_factors(Path(tensors_path).expanduser(), linear_shapes(base.config), tensor_type)
+
+
+def _per_layer_folder(save_per_layer: str | Path, tensors_path: str | Path | None) -> Path:
+    if tensors_path is None:
+        raise BadInput("--save_per_layer needs --tensors_path")
+    source = Path(os.path.abspath(Path(tensors_path).expanduser()))
+    target = Path(save_per_layer) / source.name
+    if source.resolve().is_relative_to(target.resolve()):
+        raise BadInput(f"--save_per_layer would write {target} over the factors themselves")
+    return target
+
+
+def convert(
+    base_model: str | Path,
+    tensors_path: str | Path | None = None,
+    output: str | Path | None = None,
+    *,
+    bits: int = 16,
+    tensor_type: str | None = None,
+    save_per_layer: str | Path | None = None,
+    torch_pt_path: str | Path | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> None:
+    """Writes a checkpoint folder, a file for each sparse layer, one file for the model, or several of these."""
+    if not (output or save_per_layer or torch_pt_path):
+        raise BadInput("there is nothing to write; give --output, --save_per_layer or --torch_pt_path")
+    base = BaseModel.open(base_model)
+    factors = locate_factors(base, tensors_path, tensor_type)
+
+    with ExitStack() as outputs:
+        folder = layers = file = None
+        if output:
+            folder = outputs.enter_context(staged_checkpoint(Path(output), overwrite))
+            if base.folder and (tokenizer := hub.read_tokenizer(base.folder)) is not None:
+                tokenizer.save_pretrained(folder)
+        if save_per_layer:
+            target = _per_layer_folder(save_per_layer, tensors_path)
+            layers = outputs.enter_context(staged_folder(target, overwrite, ("[0-9]", "[0-9][0-9]", "[0-9][0-9][0-9]")))
+        if torch_pt_path:
+            file = outputs.enter_context(staged_file(Path(torch_pt_path), overwrite))
+        whole: dict[str, Tensor] = {}
+
+        def groups() -> Iterator[dict[str, Tensor]]:
+            for name, module in convert_layers(base, factors, bits, progress):
+                if layers and isinstance(module, SparsifiedLinear):
+                    artifacts.save_layer(layers / short_name(name), module)
+                if file:
+                    whole.update(named_tensors(module, name))
+                yield named_tensors(module, name)
+
+        if folder:
+            write_checkpoint(folder, base.config, base.generation_config, groups())
+        else:
+            for _ in groups():
+                pass
+        if file:
+            artifacts.save_model(file, base.config, base.generation_config, whole)

@@ -1,0 +1,74 @@
+"""The two ways to get an exact model: from files that samebits wrote, or from a Llama in memory."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from ...sparse_ops import BadInput
+from ...sparse_ops.errors import about
+from .. import artifacts
+from ..assemble import tensors_of
+from ..base import BaseModel
+from ..checkpoint import stored_config
+from ..conversion import locate_factors
+from ..layers import convert_layers
+from ..legacy import layer_name
+from .model import SamebitsForCausalLM
+
+
+def _load_file(path: Path) -> Any:
+    content = artifacts.read_artifact(path)
+    with about(path):
+        if content["samebits"] == "layer":
+            return artifacts.layer_from(content)
+        generation = content["generation_config"] and GenerationConfig.from_dict(content["generation_config"])
+        return SamebitsForCausalLM(stored_config(content["config"]), content["tensors"], generation or None)
+
+
+def _layer_files(folder: Path) -> list[Path]:
+    """Those of a --save_per_layer folder, or of the folder named after the factors inside it."""
+    if not folder.is_dir() or (folder / "config.json").exists():
+        return []
+    files = [file for pattern in ("[0-9]*/[!.]*_proj", "*/[0-9]*/[!.]*_proj") for file in folder.glob(pattern)]
+    if len(sets := {file.parent.parent for file in files if file.is_file()}) > 1:
+        raise BadInput(f"{folder} holds several sets of layers; name one, such as {min(sets)}")
+    return sorted((file for file in files if file.is_file()), key=lambda file: (file.parent.name.zfill(6), file.name))
+
+
+def load(checkpoint: str | Path, device: torch.device | str = "cpu", dtype: Any = None) -> Any:
+    """Opens whatever samebits wrote, after checking each tensor against its SHA-256.
+
+    A checkpoint (folder or hub name) or a --torch_pt_path file gives a transformers model. A --save_per_layer
+    file gives a `SparsifiedLinear`, and their folder a dict of them by module name.
+    """
+    path = Path(checkpoint).expanduser()
+    if path.is_file():
+        return _load_file(path).to(device, dtype if isinstance(dtype, torch.dtype) else None)
+    if files := _layer_files(path):
+        return {layer_name(f"{file.parent.name}/{file.name}"): _load_file(file).to(device) for file in files}
+    return SamebitsForCausalLM.from_pretrained(checkpoint, device_map=device, dtype=dtype)
+
+
+def load_model(checkpoint: str | Path, device: torch.device | str = "cpu") -> SamebitsForCausalLM:
+    """`load`, where only a whole model will do. A name that is no path here is not looked for on the hub."""
+    model = load(Path(checkpoint), device)
+    if not isinstance(model, SamebitsForCausalLM):
+        raise BadInput(f"{checkpoint} holds single layers, not a whole model")
+    return model
+
+
+def build_model(base: BaseModel, tensors_path: str | Path | None, bits: int = 16) -> SamebitsForCausalLM:
+    tensors = tensors_of(convert_layers(base, locate_factors(base, tensors_path), bits))
+    return SamebitsForCausalLM(base.config, tensors, base.generation_config)
+
+
+def patch_model(model: Any, tensors_path: str | Path | None = None, bits: int = 16) -> SamebitsForCausalLM:
+    """Turns a `LlamaForCausalLM` into the model that `convert` and `load` would give, in place, and returns it.
+
+    On an error the model is left as it was.
+    """
+    exact = build_model(BaseModel.of(model), tensors_path, bits).to(model.device)
+    model.__class__, model.__dict__ = type(exact), exact.__dict__
+    return model

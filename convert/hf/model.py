@@ -1,0 +1,198 @@
+"""The transformers face of an exact model."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel, QuantizedCache
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from ...sparse_ops import BadInput, Damaged
+from ...sparse_ops.decoder import Decoder
+from ...sparse_ops.modules import Exact
+from ...sparse_ops.stepper import Stepper
+from .. import checkpoint, hub
+from ..assemble import assemble, named_tensors
+from ..config import SamebitsConfig, head_shape
+from .caches import FloatCache, QuantisedCache
+
+# transformers renamed it within version 5.
+CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
+
+
+def _warn_unless_float32(dtype: Any) -> None:
+    if dtype not in (None, "auto", "float32", torch.float32):
+        warnings.warn(f"a samebits model stays in float32: {dtype} would change its bits", stacklevel=3)
+
+
+@contextmanager
+def _hidden_states(decoder: Decoder) -> Iterator[list[Tensor]]:
+    """Collects each block's input."""
+    found: list[Tensor] = []
+    with ExitStack() as hooks:
+        for layer in decoder.layers:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs: found.append(inputs[0])))
+        yield found
+
+
+class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
+    config: SamebitsConfig
+    base_model_prefix = "model"
+    _can_compile_fullgraph = True
+
+    def __init__(
+        self, config: SamebitsConfig, tensors: dict[str, Tensor] | None = None, generation: GenerationConfig | None = None
+    ) -> None:
+        if tensors is None:
+            raise BadInput("a samebits model cannot start from a config alone; use load(checkpoint)")
+        config._attn_implementation = "eager"
+        super().__init__(config)
+        self.model, self.lm_head = assemble(config, tensors)
+        self._stepper = Stepper()
+        self.loss_type = "ForCausalLM"
+        if generation is not None:
+            self.generation_config = generation
+        self.post_init()
+        self.eval()
+
+    def init_weights(self) -> None:
+        """They came with the tensors."""
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> "SamebitsForCausalLM":  # type: ignore[override]
+        """Checks every tensor against its SHA-256."""
+        _warn_unless_float32(options.get("dtype", options.get("torch_dtype")))
+        if options.get("quantization_config") is not None:
+            raise BadInput("a samebits model cannot be quantised again; convert with --bits 8 instead")
+        device = options.get("device_map") or "cpu"
+        if isinstance(device, dict):
+            if len(set(device.values())) != 1:
+                raise BadInput("a samebits model takes one device, not a device_map over several")
+            device = next(iter(device.values()))
+        hub_options = {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
+        inside = options.get("subfolder") or ""
+        patterns = [str(Path(inside, pattern)) for pattern in (*hub.SMALL_FILES, checkpoint.SHARDS)]
+        folder = hub.resolve(pretrained_model_name_or_path, patterns, **hub_options) / inside
+        config = checkpoint.read_config(folder)
+        if isinstance(options.get("config"), SamebitsConfig):
+            config = options["config"]
+        tensors, generation = checkpoint.read_tensors(folder), hub.read_generation_config(folder)
+        config.name_or_path, config.dtype = str(pretrained_model_name_or_path), torch.float32
+        try:
+            model = cls(config, tensors, options.get("generation_config") or generation)
+        except BadInput as error:
+            raise Damaged(f"{folder}: it is damaged, or its config was changed: {error}") from error
+        return model if device in ("auto", "cpu") else model.to(device)
+
+    def save_pretrained(self, save_directory: Any, is_main_process: bool = True, **options: Any) -> None:  # type: ignore[override]
+        """As in transformers, it replaces a checkpoint that is there, and keeps other files, such as a tokenizer's."""
+        if options.get("push_to_hub") or options.get("state_dict") is not None:
+            raise BadInput("save_pretrained takes neither push_to_hub nor state_dict")
+        if is_main_process:
+            tensors = named_tensors(self)
+            assemble(self.config, dict(tensors))  # a model with foreign modules in it would not load again
+            with checkpoint.staged_checkpoint(Path(save_directory), overwrite=True) as folder:
+                checkpoint.write_checkpoint(folder, self.config, self.generation_config, [tensors])
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        _warn_unless_float32(fn(self.model.norm.eps.clone()).dtype)
+        return super()._apply(fn, recurse)
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.norm.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def new_cache(self) -> QuantisedCache:
+        head_dim, kv_heads = head_shape(self.config)
+        return QuantisedCache(len(self.model.layers), kv_heads, head_dim, self.device)
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._stepper.unchanged(self.model):
+            return super().generate(*args, **kwargs)
+
+    def _prepare_cache_for_generation(self, config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        given = model_kwargs.get(CACHE)
+        result = super()._prepare_cache_for_generation(config, model_kwargs, *args, **kwargs)
+        if given is None and type(model_kwargs.get(CACHE)) is DynamicCache:
+            model_kwargs[CACHE] = self.new_cache()
+        return result
+
+    @staticmethod
+    def create_masks_for_generate(attention_mask: Tensor | None = None, **_: Any) -> Tensor | None:
+        """For a static cache, `generate` would otherwise expand the mask to four dimensions."""
+        return attention_mask
+
+    def _hidden(self, tokens: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Cache | None) -> Tensor:
+        batch, length = tokens.shape[:2]
+        past = 0 if cache is None else int(cache.get_seq_length())
+        if mask is None:
+            mask = torch.ones(batch, past + length, dtype=torch.bool, device=tokens.device)
+        elif mask.ndim != 2 or mask.shape[0] != batch or mask.shape[1] < past + length:
+            raise BadInput(f"attention_mask has shape {list(mask.shape)}; it must be [{batch}, {past + length}]")
+        mask = mask[:, : past + length].bool()
+        if positions is None:  # counted over real tokens, so that padding changes no bit
+            positions = (mask.cumsum(1)[:, past:] - 1).clamp(min=0)
+        elif positions.shape[-1] != length or positions.ndim > 2:
+            raise BadInput(f"position_ids has shape {list(positions.shape)}; it must be [{batch}, {length}]")
+        positions = positions.expand(batch, length)
+
+        if cache is None and not torch.compiler.is_compiling():
+            cache = self.new_cache()
+        if isinstance(cache, QuantisedCache):
+            return self._stepper(self.model, tokens, positions, mask, cache.store)
+        if isinstance(cache, QuantizedCache):
+            raise BadInput("transformers' quantized cache would change the bits; the default cache is already int16")
+        floats = None if cache is None else FloatCache(cache, head_shape(self.config)[0])
+        return self.model(tokens, positions, mask, floats, tokens.ndim == 3)
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        cache: Cache | None = None,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
+        return_dict: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        tokens = input_ids if inputs_embeds is None else inputs_embeds.detach().float()
+        if tokens is None or (input_ids is not None and inputs_embeds is not None):
+            raise BadInput("give exactly one of input_ids and inputs_embeds")
+        width = () if inputs_embeds is None else (self.config.hidden_size,)
+        if tokens.ndim < 2 or tokens.shape[2:] != width or tokens.numel() == 0:
+            raise BadInput(f"the input has shape {list(tokens.shape)}; it must be a batch of sequences, none empty")
+        if output_attentions:
+            raise BadInput("output_attentions is unsupported: the kernels never hold the whole matrix")
+        cache = past_key_values if cache is None else cache
+        if cache is None and (self.config.use_cache if use_cache is None else use_cache):
+            cache = DynamicCache(config=self.config) if torch.compiler.is_compiling() else self.new_cache()
+
+        states = None
+        if output_hidden_states:
+            with _hidden_states(self.model) as inputs:
+                hidden = self._hidden(tokens, attention_mask, position_ids, cache)
+            states = (*inputs, hidden)
+        else:
+            hidden = self._hidden(tokens, attention_mask, position_ids, cache)
+        logits = self.lm_head(hidden[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep])
+
+        fields: dict[str, Any] = {"logits": logits, CACHE: cache, "hidden_states": states}
+        if labels is not None:
+            fields["loss"] = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
+        output = CausalLMOutputWithPast(**fields)
+        return output.to_tuple() if return_dict is False else output

@@ -1,0 +1,62 @@
+"""A model's name or path as a folder, and the small files in it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer, GenerationConfig
+
+from ..sparse_ops import BadInput
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+def resolve(name: str | Path, patterns: list[str], **hub_options: Any) -> Path:
+    """The folder itself, or a hub model's folder in the cache, with the files that match."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise BadInput(f"{name} is a file, not a model's folder")
+    if isinstance(name, Path) or name.count("/") > 1 or name.startswith((".", "/", "~")):
+        raise BadInput(f"{name} does not exist")
+    try:
+        return Path(str(snapshot_download(name, allow_patterns=patterns, **hub_options)))
+    except Exception as error:  # the hub's, its HTTP client's and the name validator's errors
+        cause = f"{type(error).__name__}: {(str(error).splitlines() or [''])[0]}"
+        raise BadInput(f"{name} is not a folder, and could not be fetched as a hub model ({cause})") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise BadInput(f"{path} is missing")
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise BadInput(f"{path} is not JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise BadInput(f"{path} does not hold a JSON object")
+    return content
+
+
+def read_generation_config(folder: Path) -> GenerationConfig | None:
+    path = folder / "generation_config.json"
+    return GenerationConfig.from_dict(read_json(path)) if path.exists() else None
+
+
+def read_tokenizer(folder: Path) -> Any | None:
+    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+        return None
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises a bare Exception
+        raise BadInput(f"{folder}: its tokenizer cannot be read: {' '.join(str(error).split())}") from error
+
+
+def load_tokenizer(name: str | Path) -> Any:
+    tokenizer = read_tokenizer(resolve(name, SMALL_FILES)) if not Path(name).is_file() else None
+    if tokenizer is None:
+        raise BadInput(f"{name} has no tokenizer, so it cannot take text")
+    return tokenizer

@@ -1,0 +1,105 @@
+"""Seeded models that are the same on every machine, for the demo, the self-test and benchmarks."""
+
+import copy
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import LlamaConfig
+
+from ..sparse_ops import DenseLinear, DoubleSparseLegacy, SparsifiedLinear, seeded
+from ..sparse_ops.modules import Embedding, Linear, Matrix, RMSNorm
+from ..sparse_ops.packed import Packed, row_chunks
+from .assemble import tensors_of
+from .config import SamebitsConfig, block_shapes, from_base_settings, has_bias, linear_shapes, norm_names, parse_config, rotary
+from .hf import SamebitsForCausalLM
+from .legacy import short_name
+
+
+def _shape(hidden: int, inner: int, blocks: int, heads: int, kv_heads: int, vocab: int, tied: bool) -> dict[str, Any]:
+    return {
+        "model_type": "llama",
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": blocks,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+        "tie_word_embeddings": tied,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
+    }
+
+
+SHAPES = {
+    "small": _shape(520, 600, 2, 10, 2, 300, True),  # over two blocks wide, and no multiple of any vector
+    "smollm2-135m": _shape(576, 1536, 30, 9, 3, 49152, True),
+    "llama-3.2-1b": _shape(2048, 8192, 16, 32, 8, 128256, True),
+    "llama-2-7b": _shape(4096, 11008, 32, 32, 32, 32000, False),
+}
+
+
+def _matrix(rows: int, columns: int, seed: str, density: float = 1.0, bits: int = 23) -> Tensor:
+    """Entries of `bits` bits, scaled by a power of two so that a product about keeps its input's size."""
+    halvings = round(columns * density / 3).bit_length() // 2
+    chunks = row_chunks(rows, columns)
+    values = torch.cat([seeded.uniform((c.stop - c.start, columns), f"{seed}/{c.start}", density) for c in chunks])
+    return values.mul_(1 << bits).round_().mul_(math.ldexp(1, -bits - halvings))
+
+
+def seeded_factors(m: int, n: int, sparsity: float, seed: str, bits: int = 23) -> DoubleSparseLegacy:
+    """Split as the published method does: the square factor is 16% dense (25% if m ≠ n), if the budget allows."""
+    k, budget = min(m, n), (1 - sparsity) * m * n
+    square = min(0.16 if m == n else 0.25, 2 * budget / (3 * k * k))
+    other = (budget - square * k * k) / (m * n)
+    a, b = (square, other) if m < n else (other, square)
+    return DoubleSparseLegacy(m=m, n=n, k=k, a=_matrix(m, k, f"{seed}/a", a, bits), b=_matrix(k, n, f"{seed}/b", b, bits))
+
+
+def seeded_layer(m: int, n: int, sparsity: float | None, bits: int, seed: str) -> Linear:
+    """A dense one if `sparsity` is None."""
+    if sparsity is None:
+        return DenseLinear.from_weight(_matrix(m, n, seed), bits=bits)
+    return SparsifiedLinear.from_legacy(seeded_factors(m, n, sparsity, seed), bits=bits)
+
+
+def _norm_weights(config: SamebitsConfig) -> dict[str, Tensor]:
+    return {name: seeded.uniform((config.hidden_size,), name) * 0.25 + 1 for name in norm_names(config)}
+
+
+def seeded_model(settings: dict[str, Any], sparsity: float | None, bits: int = 16) -> SamebitsForCausalLM:
+    """Its blocks hold separate copies of the same matrices, so that a large one is quick to make."""
+    config = parse_config(settings)
+    block = {name: seeded_layer(m, n, sparsity, bits, name) for name, (m, n) in block_shapes(config).items()}
+    table = Matrix(Packed.quantise(_matrix(config.vocab_size, config.hidden_size, "table"), sparse=False, bits=bits))
+    parts: dict[str, torch.nn.Module] = {"model.embed_tokens": Embedding(table), "model.rotary_emb": rotary(config)}
+    parts |= {name: copy.deepcopy(block[name.split(".", 3)[3]]) for name in linear_shapes(config)}
+    parts |= {name: RMSNorm(weight, config.rms_norm_eps) for name, weight in _norm_weights(config).items()}
+    if not config.tie_word_embeddings:
+        parts["lm_head"] = DenseLinear(copy.deepcopy(table))
+    return SamebitsForCausalLM(config, tensors_of(parts.items()))
+
+
+def write_sources(folder: Path, settings: dict[str, Any]) -> tuple[Path, Path]:
+    """A stock Llama, and legacy factors for all its blocks' layers but the last. Returns their folders."""
+    base, factors, config = folder / "base", folder / "factors", from_base_settings(settings)
+    LlamaConfig.from_dict(copy.deepcopy(settings) | {"architectures": ["LlamaForCausalLM"]}).save_pretrained(base)
+    weights = {f"{name}.weight": weight for name, weight in _norm_weights(config).items()}
+    for name in ["model.embed_tokens", *([] if config.tie_word_embeddings else ["lm_head"])]:
+        weights[f"{name}.weight"] = _matrix(config.vocab_size, config.hidden_size, name)
+    shapes = linear_shapes(config)
+    for name, (m, n) in shapes.items():
+        legacy = seeded_factors(m, n, 0.5, name, bits=12)  # few enough bits for the float64 product to be exact
+        weights[f"{name}.weight"] = (legacy.a.double() @ legacy.b.double()).float()
+        if has_bias(config, name):
+            weights[f"{name}.bias"] = seeded.uniform((m,), f"{name}.bias")
+        if name != next(reversed(shapes)):
+            (factors / short_name(name)).mkdir(parents=True)
+            torch.save(legacy.a.to_sparse_csr(), factors / short_name(name) / "a")
+            torch.save(legacy.b.to_sparse_csr(), factors / short_name(name) / "b")
+    save_file(weights, base / "model.safetensors", metadata={"format": "pt"})
+    return base, factors
