@@ -31,7 +31,9 @@ def save_layer(path: Path, layer: Linear) -> None:
     _save(path, "layer", named_tensors(layer, "layer"), m=layer.m, n=layer.n)
 
 
-def save_model(path: Path, config: SamebitsConfig, generation: GenerationConfig | None, tensors: dict[str, Tensor]) -> None:
+def save_model(
+    path: Path, config: SamebitsConfig, generation: GenerationConfig | None, tensors: dict[str, Tensor]
+) -> None:
     settings = None if generation is None else json.loads(generation.to_json_string())
     _save(path, "model", tensors, config=json.loads(config.to_json_string()), generation_config=settings)
 

@@ -89,6 +89,8 @@ class BaseModel:
             raise BadInput(f"the base model has no tensor {name}")
         tensor = self.readers[name]()
         if tensor.shape != shape or not tensor.is_floating_point():
-            raise BadInput(f"{name} is {tensor.dtype} {list(tensor.shape)}, but the config implies floats {list(shape)}")
+            raise BadInput(
+                f"{name} is {tensor.dtype} {list(tensor.shape)}, but the config implies floats {list(shape)}"
+            )
         check_finite(tensor, f"the base model's {name}")
         return tensor

@@ -31,14 +31,18 @@ def parse_config(settings: dict[str, Any]) -> SamebitsConfig:
     dropped = ("model_type", "auto_map", "torch_dtype", "transformers_version", "_name_or_path")
     kept = {key: value for key, value in settings.items() if key not in dropped}
     try:
-        config = SamebitsConfig(**copy.deepcopy(kept) | versions() | {"architectures": ["SamebitsForCausalLM"], "dtype": "float32"})
+        config = SamebitsConfig(
+            **copy.deepcopy(kept) | versions() | {"architectures": ["SamebitsForCausalLM"], "dtype": "float32"}
+        )
     except Exception as error:  # transformers' validators have no common base class
         raise BadInput(f"the config is not valid: {' '.join(str(error).split())}") from error
     if config.hidden_act not in ("silu", "swish"):
         raise BadInput(f"the activation '{config.hidden_act}' is unsupported; only SiLU works")
     head_dim, kv_heads = head_shape(config)
     if head_dim % 2 or not 0 < head_dim <= arithmetic.MAX_HEAD_DIM:
-        raise BadInput(f"a head size of {head_dim} is unsupported; it must be even and at most {arithmetic.MAX_HEAD_DIM}")
+        raise BadInput(
+            f"a head size of {head_dim} is unsupported; it must be even and at most {arithmetic.MAX_HEAD_DIM}"
+        )
     if kv_heads < 1 or config.num_attention_heads % kv_heads:
         raise BadInput(f"{config.num_attention_heads} heads cannot share {kv_heads} key heads evenly")
     if config.num_hidden_layers < 1:

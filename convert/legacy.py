@@ -67,7 +67,9 @@ def _unpack(fields: dict[str, Any], name: str, rows: int, columns: int, listed_r
     """Each entry has its column in the low 16 bits and a float16 in the high 16."""
     offsets, entries = fields[f"{name}_row_offsets"].detach(), fields[f"{name}_col_vals"].detach()
     if columns > COMPRESSED_COLUMNS:
-        raise BadInput(f"{name} has {columns} columns, and this layout corrupts those past 32,767; use the a and b files")
+        raise BadInput(
+            f"{name} has {columns} columns, and this layout corrupts those past 32,767; use the a and b files"
+        )
     if offsets.shape != (listed_rows + 1,) or not 0 <= listed_rows <= rows or offsets.is_floating_point():
         raise BadInput(f"{name} has bad indices: {offsets.numel()} row offsets for {listed_rows} of {rows} rows")
     if entries.numel() and entries.dtype != torch.int32:  # an empty factor's are float32

@@ -30,7 +30,9 @@ def _yarn(plain: list[Decimal], given: dict[str, Decimal]) -> list[Decimal]:
     if given.get("truncate", 1):
         low, high = Decimal(math.floor(low)), Decimal(math.ceil(high))
     low, high = max(low, Decimal(0)), min(high, Decimal(2 * len(plain) - 1))
-    ramps = (min(max((i - low) / ((high - low) or Decimal("0.001")), Decimal(0)), Decimal(1)) for i in range(len(plain)))
+    ramps = (
+        min(max((i - low) / ((high - low) or Decimal("0.001")), Decimal(0)), Decimal(1)) for i in range(len(plain))
+    )
     return [frequency * (1 - ramp + ramp / given["factor"]) for frequency, ramp in zip(plain, ramps, strict=True)]
 
 

@@ -14,7 +14,16 @@ from ..sparse_ops import DenseLinear, DoubleSparseLegacy, SparsifiedLinear, seed
 from ..sparse_ops.modules import Embedding, Linear, Matrix, RMSNorm
 from ..sparse_ops.packed import Packed, row_chunks
 from .assemble import tensors_of
-from .config import SamebitsConfig, block_shapes, from_base_settings, has_bias, linear_shapes, norm_names, parse_config, rotary
+from .config import (
+    SamebitsConfig,
+    block_shapes,
+    from_base_settings,
+    has_bias,
+    linear_shapes,
+    norm_names,
+    parse_config,
+    rotary,
+)
 from .hf import SamebitsForCausalLM
 from .legacy import short_name
 
@@ -57,7 +66,9 @@ def seeded_factors(m: int, n: int, sparsity: float, seed: str, bits: int = 23) -
     square = min(0.16 if m == n else 0.25, 2 * budget / (3 * k * k))
     other = (budget - square * k * k) / (m * n)
     a, b = (square, other) if m < n else (other, square)
-    return DoubleSparseLegacy(m=m, n=n, k=k, a=_matrix(m, k, f"{seed}/a", a, bits), b=_matrix(k, n, f"{seed}/b", b, bits))
+    return DoubleSparseLegacy(
+        m=m, n=n, k=k, a=_matrix(m, k, f"{seed}/a", a, bits), b=_matrix(k, n, f"{seed}/b", b, bits)
+    )
 
 
 def seeded_layer(m: int, n: int, sparsity: float | None, bits: int, seed: str) -> Linear:

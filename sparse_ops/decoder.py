@@ -8,7 +8,9 @@ from .modules import Embedding, Exact, Linear, RMSNorm, Rotary
 
 
 class Attention(Exact):
-    def __init__(self, index: int, head_dim: int, q_proj: Linear, k_proj: Linear, v_proj: Linear, o_proj: Linear) -> None:
+    def __init__(
+        self, index: int, head_dim: int, q_proj: Linear, k_proj: Linear, v_proj: Linear, o_proj: Linear
+    ) -> None:
         super().__init__()
         self.index, self.head_dim = index, head_dim
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = q_proj, k_proj, v_proj, o_proj
@@ -31,7 +33,9 @@ class MLP(Exact):
 
 
 class Block(Exact):
-    def __init__(self, input_layernorm: RMSNorm, self_attn: Attention, post_attention_layernorm: RMSNorm, mlp: MLP) -> None:
+    def __init__(
+        self, input_layernorm: RMSNorm, self_attn: Attention, post_attention_layernorm: RMSNorm, mlp: MLP
+    ) -> None:
         super().__init__()
         self.input_layernorm, self.self_attn = input_layernorm, self_attn
         self.post_attention_layernorm, self.mlp = post_attention_layernorm, mlp
@@ -47,7 +51,9 @@ class Decoder(Exact):
         self.embed_tokens, self.rotary_emb = embed_tokens, rotary_emb
         self.layers, self.norm = nn.ModuleList(layers), norm
 
-    def forward(self, tokens: Value, positions: Value, mask: Value, cache: Cache | None, embedded: bool = False) -> Value:
+    def forward(
+        self, tokens: Value, positions: Value, mask: Value, cache: Cache | None, embedded: bool = False
+    ) -> Value:
         """`tokens` and `positions` are [batch, length]; `mask` is [batch, cached + length]."""
         x = tokens if embedded else self.embed_tokens(tokens)
         waves = self.rotary_emb(positions)

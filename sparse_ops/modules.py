@@ -1,6 +1,7 @@
 """The modules that hold weights. Each `forward` is one or two operations of the back end."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, Self
 
 import torch
@@ -127,6 +128,10 @@ class Linear(Exact):
         """Stored values over m·n."""
         return sum(matrix.stored for matrix in self.matrices()) / (self.m * self.n)
 
+    def to_dense(self) -> Tensor:
+        """The m×n weight, in ordinary floating point."""
+        return reduce(torch.matmul, [matrix.to_dense() for matrix in reversed(self.matrices())])
+
     def forward(self, x: Value) -> Value:
         chain = [matrix.packed for matrix in self.matrices()]
         x = _activations(x, chain[0].columns, chain[0].scales.device)
@@ -145,9 +150,6 @@ class DenseLinear(Linear):
     @classmethod
     def from_weight(cls, weight: Tensor, bias: Tensor | None = None, bits: int = 16) -> Self:
         return cls(Matrix(Packed.quantise(weight, sparse=False, bits=bits)), bias)
-
-    def to_dense(self) -> Tensor:
-        return self.matrix.to_dense()
 
 
 class SparsifiedLinear(Linear):
@@ -176,10 +178,6 @@ class SparsifiedLinear(Linear):
     def k(self) -> int:
         """The inner size, without the indices whose column of a or row of b was empty."""
         return self.b.rows
-
-    def to_dense(self) -> Tensor:
-        """The m×n weight, in ordinary floating point."""
-        return self.a.to_dense() @ self.b.to_dense()
 
 
 class Embedding(Exact):

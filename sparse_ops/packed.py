@@ -94,7 +94,9 @@ class Packed(NamedTuple):
             values.append(integers)
             scales.append(scale[:, 0])
         mask = torch.cat(masks).contiguous() if sparse else None
-        return cls.checked(columns, torch.cat(values), torch.cat(scales), mask, torch.cat(multipliers) if multipliers else None)
+        return cls.checked(
+            columns, torch.cat(values), torch.cat(scales), mask, torch.cat(multipliers) if multipliers else None
+        )
 
     @classmethod
     def checked(

@@ -15,7 +15,19 @@ from .decoder import MLP, Attention, Block, Decoder
 from .modules import DenseLinear, Embedding, Matrix, RMSNorm, Rotary, SparsifiedLinear
 from .native import Native, Program
 
-RECORDABLE = {Decoder, nn.ModuleList, Block, Attention, MLP, SparsifiedLinear, DenseLinear, Matrix, Embedding, RMSNorm, Rotary}
+RECORDABLE = {
+    Decoder,
+    nn.ModuleList,
+    Block,
+    Attention,
+    MLP,
+    SparsifiedLinear,
+    DenseLinear,
+    Matrix,
+    Embedding,
+    RMSNorm,
+    Rotary,
+}
 PREFILL_TOKENS = 256  # at a time, so that activations stay in the processor's caches
 
 
@@ -85,7 +97,9 @@ class Stepper:
             decoder.embed_tokens.check(tokens)
         if embedded not in recording.programs:
             width = decoder.embed_tokens.embedding_dim
-            recording.programs[embedded] = Program(partial(decoder, embedded=embedded), width, cache.kv_heads, cache.head_dim)
+            recording.programs[embedded] = Program(
+                partial(decoder, embedded=embedded), width, cache.kv_heads, cache.head_dim
+            )
         program, step, parts = recording.programs[embedded], max(1, PREFILL_TOKENS // batch), []
         if length <= step:
             hidden = program(backend, tokens, positions, mask, cache)

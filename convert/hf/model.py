@@ -46,7 +46,10 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
     _can_compile_fullgraph = True
 
     def __init__(
-        self, config: SamebitsConfig, tensors: dict[str, Tensor] | None = None, generation: GenerationConfig | None = None
+        self,
+        config: SamebitsConfig,
+        tensors: dict[str, Tensor] | None = None,
+        generation: GenerationConfig | None = None,
     ) -> None:
         if tensors is None:
             raise BadInput("a samebits model cannot start from a config alone; use load(checkpoint)")
@@ -119,7 +122,9 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         with self._stepper.unchanged(self.model):
             return super().generate(*args, **kwargs)
 
-    def _prepare_cache_for_generation(self, config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def _prepare_cache_for_generation(
+        self, config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
         given = model_kwargs.get(CACHE)
         result = super()._prepare_cache_for_generation(config, model_kwargs, *args, **kwargs)
         if given is None and type(model_kwargs.get(CACHE)) is DynamicCache:
@@ -189,10 +194,14 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
             states = (*inputs, hidden)
         else:
             hidden = self._hidden(tokens, attention_mask, position_ids, cache)
-        logits = self.lm_head(hidden[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep])
+        logits = self.lm_head(
+            hidden[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
+        )
 
         fields: dict[str, Any] = {"logits": logits, CACHE: cache, "hidden_states": states}
         if labels is not None:
-            fields["loss"] = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
+            fields["loss"] = self.loss_function(
+                logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs
+            )
         output = CausalLMOutputWithPast(**fields)
         return output.to_tuple() if return_dict is False else output

@@ -74,7 +74,9 @@ class Emitter:
         runs = []
         for i, first in enumerate(range(0, matrix.columns, PRODUCT_COLUMNS)):
             run = slice(first, first + PRODUCT_COLUMNS)
-            runs.append((self._initializer(f"{prefix}high.{i}", high[run]), self._initializer(f"{prefix}low.{i}", low[run])))
+            runs.append(
+                (self._initializer(f"{prefix}high.{i}", high[run]), self._initializer(f"{prefix}low.{i}", low[run]))
+            )
         return runs, self._initializer(f"{prefix}offsets", sums) if offsets else None
 
     def embed(self, ids: Name, matrix: Packed) -> Name:
@@ -87,7 +89,9 @@ class Emitter:
         (x, token_scale), (runs, offsets) = self.quantised[x], self._matrix(matrix, True)
         sums = None
         for i, planes in enumerate(runs):
-            part = x if len(runs) == 1 else self.graph.Slice(x, [i * PRODUCT_COLUMNS], [(i + 1) * PRODUCT_COLUMNS], [-1])
+            part = (
+                x if len(runs) == 1 else self.graph.Slice(x, [i * PRODUCT_COLUMNS], [(i + 1) * PRODUCT_COLUMNS], [-1])
+            )
             product = self._call(functions.Product, part, *planes)
             sums = product if sums is None else sums + product
         y = self._call(functions.Rescale, sums, offsets, matrix.scales, token_scale)
@@ -111,7 +115,9 @@ class Emitter:
     def attend(self, layer: int, q: Name, k: Name, v: Name, mask: Name) -> Name:
         q, k, v = (self._call(functions.Heads, x, [self.head_dim]) for x in (q, k, v))
         k, v = (
-            self.graph.Concat(Name(self.graph, f"past_key_values.{layer}.{kind}"), x, axis=2, outputs=[f"present.{layer}.{kind}"])
+            self.graph.Concat(
+                Name(self.graph, f"past_key_values.{layer}.{kind}"), x, axis=2, outputs=[f"present.{layer}.{kind}"]
+            )
             for kind, x in (("key", k), ("value", v))
         )
         return self._call(functions.Attend, q, k, v, mask)
@@ -141,4 +147,6 @@ def build_onnx(model: SamebitsForCausalLM, store: Store) -> ModelProto:
     outputs = [logits, *caches("present", "total_sequence_length")]
     graph = helper.make_graph(emitter.graph.nodes, "samebits", inputs, outputs, list(emitter.initializers.values()))
     defined = list(emitter.functions.values())
-    return helper.make_model(graph, opset_imports=OPSETS, functions=defined, ir_version=IR_VERSION, producer_name="samebits")
+    return helper.make_model(
+        graph, opset_imports=OPSETS, functions=defined, ir_version=IR_VERSION, producer_name="samebits"
+    )

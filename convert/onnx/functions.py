@@ -142,7 +142,9 @@ def Attend(g: Graph, q: Name, k: Name, v: Name, mask: Name) -> Name:
     visible = causal & g.Unsqueeze(mask.to(np.bool_), [1, 2, 3])
     grouped = g.Concat(g.Shape(k, end=2), LAST, g.Shape(q, start=2), axis=0)
     root = _sqrt(g, g.Max(g.Shape(q, start=-1).to(np.float32), 1.0))
-    (q, q_scale), (k, k_scale), (v, v_scale) = map(quantise, (g.Reshape(q, grouped), *(g.Unsqueeze(x, [2]) for x in (k, v))))
+    (q, q_scale), (k, k_scale), (v, v_scale) = map(
+        quantise, (g.Reshape(q, grouped), *(g.Unsqueeze(x, [2]) for x in (k, v)))
+    )
 
     scores = (_integer_product(g, q, across(k)) * across(k_scale)) * (q_scale / root)
     top = g.ReduceMax(g.Where(visible, scores, -math.inf), LAST)

@@ -110,7 +110,14 @@ class Program:
         output = cache.scales.new_empty(batch, length, self.width)
         scratch = output.new_empty(batch * length * self._token_bytes, dtype=torch.uint8)
         tokens = as_operand(tokens, torch.float32 if tokens.is_floating_point() else torch.int64)
-        arguments = (tokens, as_operand(positions, torch.int64), mask_operand(mask), cache.integers, cache.scales, output)
+        arguments = (
+            tokens,
+            as_operand(positions, torch.int64),
+            mask_operand(mask),
+            cache.integers,
+            cache.scales,
+            output,
+        )
         table = self._table.copy()
         table[:ARGUMENTS] = [buffer(x) for x in arguments]
         table[ARGUMENTS : ARGUMENTS + len(self._scratch)] = self._scratch * (batch * length) + (scratch.data_ptr(), 0)

@@ -1,0 +1,1 @@
+"""Speed, always beside peers that are timed in the same run."""

@@ -1,0 +1,83 @@
+"""Time layers and whole models beside torch, transformers and llama.cpp."""
+
+import argparse
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from samebits.scripts.cli import OK, option, overwrite_option, positive, print_table, status
+
+if TYPE_CHECKING:
+    from samebits.verify.bench.timing import Timing
+
+
+def _with_suffix(*suffixes: str) -> object:
+    def parse(text: str) -> Path:
+        if Path(text).suffix not in suffixes:
+            raise argparse.ArgumentTypeError(f"{text} must end in {' or '.join(suffixes)}")
+        return Path(text)
+
+    return parse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shapes = "smollm2-135m, llama-3.2-1b or llama-2-7b"
+    parser.add_argument("subject", metavar="CKPT|SHAPE", help=f"a checkpoint, a --save_per_layer folder, {shapes}")
+    option(parser, "only", choices=("layers", "model"), help="default: both")
+    option(parser, "sparsity", type=float, default=0.5, help="of a named shape; 0 for no factors (default: 0.5)")
+    option(parser, "bits", type=int, choices=(16, 8), default=16, help="of a named shape (default: 16)")
+    option(parser, "tokens", type=positive, nargs="+", default=[1, 4, 16, 256], help="for layers (default: 1 4 16 256)")
+    option(parser, "prompt_tokens", type=positive, default=256, metavar="N", help="for the model (default: 256)")
+    option(parser, "peers", nargs="*", choices=("transformers", "llama.cpp"), help="for the model (default: installed)")
+    option(parser, "rounds", type=positive, default=5, metavar="N", help="to take the median of (default: 5)")
+    option(parser, "threads", type=positive, metavar="N", help="default: torch's")
+    option(parser, "output", type=_with_suffix(".csv", ".json"), metavar="FILE", help="write the rows: .csv or .json")
+    option(parser, "plot", type=_with_suffix(".png", ".svg", ".pdf"), metavar="FILE", help="draw them")
+    overwrite_option(parser)
+
+
+def _row(x: "Timing") -> list[str]:
+    speedup = f"{x.speedup:.2f}× {x.against}" if x.speedup else ""
+    rates = [f"{x.seconds * 1e3:.3f}", f"{x.tokens / x.seconds:,.1f}", f"{x.gigabytes_per_second:.1f}"]
+    return [x.work, str(x.tokens), x.runner, *rates, speedup]
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+
+    from samebits.convert.staging import staged_file
+    from samebits.verify.bench import files, suite
+
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    peers = suite.default_peers() if args.peers is None else set(args.peers)
+    with ExitStack() as stack:
+        output, plot = (
+            path and stack.enter_context(staged_file(path, args.overwrite)) for path in (args.output, args.plot)
+        )
+        with status() as say:
+            machine, timings = suite.machine(), []
+            for timing in suite.run_suite(
+                args.subject,
+                only=args.only,
+                sparsity=args.sparsity,
+                bits=args.bits,
+                token_counts=args.tokens,
+                prompt_tokens=args.prompt_tokens,
+                rounds=args.rounds,
+                peers=peers,
+            ):
+                say(f"timed {timing.work} with {timing.tokens} tokens")
+                timings.append(timing)
+        print(
+            "{processor}, {isa}, {threads} threads; memory reads at {memory_gigabytes_per_second} GB/s".format(
+                **machine
+            )
+        )
+        print_table(["work", ">tokens", "runner", ">ms", ">tokens/s", ">GB/s", "speed-up"], map(_row, timings))
+        if args.peers is None and "llama.cpp" not in peers and args.only != "layers":
+            print("llama.cpp was not timed: it needs llama-cpp-python and gguf")
+        if output:
+            (files.write_csv if output.suffix == ".csv" else files.write_json)(output, machine, timings)
+        if plot:
+            files.write_plot(plot, machine, timings)
+    return OK

@@ -1,0 +1,74 @@
+"""What all commands share: option spellings, plain-text output and exit statuses."""
+
+import argparse
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+
+OK, DIFFERENT, BAD_INPUT, CRASHED, INTERRUPTED = 0, 1, 2, 3, 130
+
+
+def console(stderr: bool = False) -> Console:
+    """Names and prompts are never read as markup, and a file or pipe gets whole lines."""
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 240
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
+
+
+def option(parser: Any, name: str, **settings: Any) -> None:
+    """Adds `--base_model` and `--base-model`."""
+    parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), **settings)
+
+
+def overwrite_option(parser: argparse.ArgumentParser) -> None:
+    option(parser, "overwrite", action="store_true", help="replace an existing output")
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not 1 or more")
+    return int(text)
+
+
+def print_table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
+    """A header that starts with `>` aligns its column to the right."""
+    columns = (
+        Column(x.lstrip(">"), justify="right" if x.startswith(">") else "left", overflow="fold") for x in headers
+    )
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    console().print(table)
+
+
+@contextmanager
+def status() -> Iterator[Callable[[str], None]]:
+    """Yields a function that says, on a terminal, what is being waited for."""
+    with console(stderr=True).status("starting") as spinner:
+        yield lambda text: spinner.update(text)
+
+
+def run_command(run: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
+    try:
+        from transformers.utils import logging
+
+        from samebits.sparse_ops import BadInput
+
+        warnings.filterwarnings("ignore", "Sparse")
+        if not sys.stderr.isatty():
+            logging.disable_progress_bar()
+        try:
+            return run(args)
+        except (BadInput, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception:  # Python's own status would be 1, which means that hashes differ
+        traceback.print_exc()
+        return CRASHED

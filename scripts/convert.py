@@ -1,0 +1,74 @@
+"""Make a checkpoint from a Llama and its double-sparse factors."""
+
+import argparse
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich.progress import Progress
+
+from samebits.scripts.cli import OK, console, option, overwrite_option, print_table
+
+if TYPE_CHECKING:
+    from samebits.convert.layers import LayerReport
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    option(parser, "base_model", required=True, metavar="MODEL", help="a Llama's hub name or folder")
+    option(parser, "tensors_path", metavar="DIR", help="the factors; without them every layer stays dense")
+    option(parser, "output", metavar="CKPT", help="the checkpoint folder to write")
+    option(parser, "bits", type=int, choices=(16, 8), default=16, help="of each weight (default: 16)")
+    option(parser, "tensor_type", choices=("legacy", "compressed"), help="the factors' layout (default: detected)")
+    option(parser, "save_per_layer", metavar="DIR", help="write a torch.save file for each sparse layer")
+    option(parser, "torch_pt_path", metavar="FILE", help="write the whole model as one torch.save file")
+    overwrite_option(parser)
+
+
+def print_layers(reports: Sequence["LayerReport"]) -> None:
+    from samebits.convert.legacy import short_name
+
+    def row(x: "LayerReport") -> list[str]:
+        inner = "dense" if x.k is None else str(x.k)
+        return [short_name(x.name), f"{x.m}×{x.n}", inner, f"{x.density:.1%}", f"{x.bytes:,}", f"{x.error:.3g}"]
+
+    print_table(["layer", ">shape", ">k", ">density", ">bytes", ">error"], map(row, reports))
+    size, weights = sum(x.bytes for x in reports), sum(x.m * x.n for x in reports)
+    sparse = sum(x.k is not None for x in reports)
+    print(f"{sparse} of {len(reports)} layers are sparse; {size:,} bytes, {size / weights / 2:.2f}× float16")
+
+
+@contextmanager
+def layer_progress() -> Iterator[Callable[["LayerReport", int], None]]:
+    """Shows a bar (in a log, a line for each tenth), and at the end the table of layers."""
+    reports: list[LayerReport] = []
+    errors = console(stderr=True)
+    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task("converting", total=None)
+
+        def advance(report: "LayerReport", total: int) -> None:
+            reports.append(report)
+            bar.update(task, completed=len(reports), total=total)
+            if not errors.is_terminal and len(reports) % -(-total // 10) == 0:
+                errors.print(f"converted {len(reports)} of {total} layers")
+
+        yield advance
+    print_layers(reports)
+
+
+def run(args: argparse.Namespace) -> int:
+    from samebits.convert import convert
+
+    with layer_progress() as progress:
+        convert(
+            args.base_model,
+            args.tensors_path,
+            args.output,
+            bits=args.bits,
+            tensor_type=args.tensor_type,
+            save_per_layer=args.save_per_layer,
+            torch_pt_path=args.torch_pt_path,
+            overwrite=args.overwrite,
+            progress=progress,
+        )
+    print("wrote", ", ".join(filter(None, (args.output, args.save_per_layer, args.torch_pt_path))))
+    return OK

@@ -1,0 +1,40 @@
+"""Continue a prompt. One seed gives one text on any machine."""
+
+import argparse
+import sys
+
+from samebits.scripts.cli import OK, option, positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CKPT")
+    option(parser, "prompt", required=True, metavar="TEXT")
+    option(parser, "chat", action="store_true", help="send the prompt as a user's turn, through the chat template")
+    option(parser, "max_new_tokens", type=positive, default=128, metavar="N", help="default: 128")
+    option(parser, "temperature", type=float, help="0 is greedy (default: 0, or 1 with --seed, --top_k or --top_p)")
+    option(parser, "top_k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    option(parser, "top_p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")
+    option(parser, "seed", type=int, help="default: 0")
+
+
+def run(args: argparse.Namespace) -> int:
+    from transformers import TextStreamer
+
+    from samebits.convert.hf import load_model
+    from samebits.convert.hub import load_tokenizer
+    from samebits.sparse_ops import Sampler
+    from samebits.verify.generation import generate, prompt_ids
+
+    given = {
+        name: value for name in ("temperature", "top_k", "top_p", "seed") if (value := getattr(args, name)) is not None
+    }
+    sampler = Sampler(**{"temperature": 1.0} | given) if given else Sampler()
+    model, tokenizer = load_model(args.checkpoint), load_tokenizer(args.checkpoint)
+    ids = prompt_ids(tokenizer, args.prompt, args.chat)
+    streamer = TextStreamer(tokenizer, skip_prompt=args.chat, skip_special_tokens=True)
+    result = generate(model, ids, args.max_new_tokens, sampler, streamer)
+    rate = f", then a median of {result.tokens_per_second:.1f} tokens/s" if result.tokens_per_second else ""
+    print(
+        f"{len(result.tokens)} tokens; first token in {result.first_token_seconds * 1e3:.0f} ms{rate}", file=sys.stderr
+    )
+    return OK

@@ -1,0 +1,28 @@
+"""Double-sparse Llama models that give the same bytes on every kernel and runtime."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from samebits.scripts import bench, convert, demo, export, generate, selftest, verify
+from samebits.scripts.cli import run_command
+
+COMMANDS = (convert, export, verify, generate, bench, selftest, demo)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    epilog = "Exit status: 0 success, 1 hashes differ, 2 bad input, 3 a fault in samebits."
+    parser = argparse.ArgumentParser(prog="samebits", description=__doc__, epilog=epilog)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        own = commands.add_parser(
+            command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
+        )
+        command.add_arguments(own)
+        own.set_defaults(run=command.run)
+    args = parser.parse_args(argv)
+    return run_command(args.run, args)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,79 @@
+"""A whole model's prefill and decoding, against stock transformers and llama.cpp."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from ...convert import SamebitsForCausalLM
+from ...sparse_ops import Sampler, seeded
+from ..generation import generate
+from ..inputs import seeded_ids
+from . import llama_cpp
+from .layers import weight_bytes
+from .timing import OURS, Timing, with_speedup
+
+STOCK = "transformers float32"
+NEW_TOKENS = 24
+
+Measure = Callable[[], tuple[float, float]]  # seconds for the prompt, and for each token after it
+
+
+def _through_generate(model: Any, ids: Tensor) -> tuple[float, float]:
+    result = generate(model, ids, NEW_TOKENS + 1, Sampler(), stop=False)
+    assert result.tokens_per_second is not None
+    return result.first_token_seconds, 1 / result.tokens_per_second
+
+
+@torch.no_grad()
+def _stock(model: SamebitsForCausalLM) -> LlamaForCausalLM:
+    """The same shape, with filler for weights."""
+    config = LlamaConfig.from_dict({key: value for key, value in model.config.to_dict().items() if key != "model_type"})
+    with torch.device("meta"):
+        stock = LlamaForCausalLM(config)
+    stock.model.rotary_emb = type(stock.model.rotary_emb)(config)
+    for module in stock.modules():
+        for name, old in list(module.named_parameters(recurse=False)):
+            filler = seeded.uniform(old.shape[-1:], name) * old.shape[-1] ** -0.5
+            setattr(module, name, torch.nn.Parameter(filler.expand(old.shape).contiguous()))
+    if config.tie_word_embeddings:
+        stock.lm_head.weight = stock.model.embed_tokens.weight
+    return stock.eval()
+
+
+def _read_bytes(model: Any) -> int:
+    """Of an untied embedding, a token reads only one row."""
+    return weight_bytes(model) - (0 if model.config.tie_word_embeddings else weight_bytes(model.model.embed_tokens))
+
+
+def time_model(model: SamebitsForCausalLM, prompt_tokens: int, rounds: int, peers: set[str]) -> Iterator[Timing]:
+    """Decoding is held against llama.cpp at the same width of weight; prefill, against the fastest float peer."""
+    ids, kind = (
+        seeded_ids(model.config.vocab_size, prompt_tokens),
+        "Q8_0" if model.lm_head.matrices()[0].bits == 8 else "F16",
+    )
+    contestants: dict[str, tuple[Measure, int]] = {OURS: (partial(_through_generate, model, ids), _read_bytes(model))}
+    if "transformers" in peers:
+        stock = _stock(model)
+        contestants[STOCK] = partial(_through_generate, stock, ids), _read_bytes(stock)
+    with TemporaryDirectory(prefix="samebits-") as folder:
+        if "llama.cpp" in peers:
+            size = llama_cpp.write_gguf(path := Path(folder, "peer.gguf"), model.config, kind)
+            peer = llama_cpp.LlamaCpp(path, prompt_tokens + NEW_TOKENS + 1)
+            contestants[f"llama.cpp {kind}"] = partial(peer.run, ids[0].tolist(), NEW_TOKENS), size
+        # They alternate, so that a noisy moment falls on all alike. The first round warms up.
+        turns = [{name: measure() for name, (measure, _) in contestants.items()} for _ in range(rounds + 1)][1:]
+
+    for phase, (work, tokens) in enumerate((("prefill", prompt_tokens), ("decode", 1))):
+        ours, *others = (
+            Timing(work, tokens, name, statistics.median(turn[name][phase] for turn in turns), size)
+            for name, (_, size) in contestants.items()
+        )
+        yield with_speedup(ours, others)
+        yield from others

@@ -1,0 +1,46 @@
+"""SHA-256 of tensors, nested outputs and modules."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+from transformers.utils import ModelOutput
+
+from ..convert.assemble import named_tensors
+from ..convert.digest import tensor_digest
+
+
+def _digest(kind: str, lines: Iterable[str]) -> str:
+    return hashlib.sha256("".join(f"{line}\n" for line in (kind, *lines)).encode()).hexdigest()
+
+
+def get_hash(value: Any) -> str:
+    """Of a tensor's dtype, shape and raw bytes; of a module's parameters and buffers; or of any nesting of these."""
+    match value:
+        case Tensor():
+            return tensor_digest(value)
+        case np.ndarray() | np.generic():
+            return tensor_digest(torch.from_numpy(np.array(value, order="C")))
+        case nn.Module():
+            return get_hash(named_tensors(value))
+        case ModelOutput():  # by position, since transformers has renamed fields
+            return get_hash(value.to_tuple())
+        case Cache():
+            return get_hash([(getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in value.layers])
+        case Mapping():
+            return _digest("map", sorted(f"{json.dumps(key)} {get_hash(item)}" for key, item in value.items()))
+        case list() | tuple():
+            return _digest("list", map(get_hash, value))
+        case None | bool() | int() | float() | str():
+            return _digest("value", [json.dumps(value)])
+    raise TypeError(f"cannot hash a {type(value).__name__}")
+
+
+def hash_tensors(tensors: Iterable[Tensor]) -> str:
+    """Of the tensors in order."""
+    return get_hash(list(tensors))

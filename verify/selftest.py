@@ -1,0 +1,114 @@
+"""Seeded operations and a small model, against pinned hashes, on every back end present."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..convert import SamebitsForCausalLM
+from ..convert.onnx import export_onnx
+from ..convert.rope import make_rotary
+from ..convert.synthetic import SHAPES, seeded_model
+from ..sparse_ops import Native, Reference, Sampler, SciPy, instruction_sets, seeded
+from ..sparse_ops.backend import Backend
+from ..sparse_ops.packed import Packed
+from .hashes import get_hash
+from .inputs import seeded_ids
+from .pinned import PINNED
+from .runners import devices_present, onnx_runners, torch_runners
+
+Calls = list[tuple[str, tuple[Any, ...]]]  # each a back end's method and its arguments
+
+
+@dataclass(frozen=True)
+class Check:
+    case: str
+    runner: str
+    hash: str
+
+    @property
+    def expected(self) -> str:
+        return PINNED[self.case]
+
+    @property
+    def ok(self) -> bool:
+        return self.hash == self.expected
+
+
+def _activations(*shape: int) -> Tensor:
+    """Vectors of very different sizes; the second is zero."""
+    x = seeded.uniform(shape, f"x{shape}")
+    sizes = torch.tensor([1, 0, 2.0**-45, 2.0**40, 30, 2.0**-8])
+    return x * x * x * sizes[torch.arange(shape[-2]) % len(sizes), None]
+
+
+def _linear(sparse: bool, bits: int) -> Calls:
+    weight = seeded.uniform((101, 777), "weight", 0.3 if sparse else 1.0)
+    weight[5] = 0
+    matrix, bias = Packed.quantise(weight, sparse, bits), seeded.uniform((101,), "bias")
+    return [("linear", (_activations(tokens, 777), matrix, bias if tokens == 5 else None)) for tokens in (1, 5, 70)]
+
+
+def _attention() -> Calls:
+    mask = (torch.arange(70) >= torch.tensor([[0], [37]])) & (torch.arange(70) != 50)
+    k, v = seeded.uniform((2, 70, 80), "k") * 4, _activations(2, 70, 80)
+    return [("attend", (seeded.uniform((2, queries, 240), "q") * 4, k, v, mask, 40)) for queries in (1, 70)]
+
+
+def operation_cases() -> dict[str, Calls]:
+    x, other = _activations(2, 7, 520), seeded.uniform((2, 7, 520), "other")
+    yarn = {"rope_type": "yarn", "rope_theta": 5e5, "factor": 4.0, "original_max_position_embeddings": 4096}
+    rotary = make_rotary(yarn, 52, 16384)
+    tables = [Packed.quantise(seeded.uniform((9, 520), "table"), False, bits) for bits in (16, 8)]
+    return {
+        "embed": [("embed", (seeded.integers((2, 7), 9, "ids"), table)) for table in tables],
+        "sparse product": _linear(True, 16),
+        "sparse product, 8 bits": _linear(True, 8),
+        "dense product": _linear(False, 16),
+        "dense product, 8 bits": _linear(False, 8),
+        "norm": [("rms_norm", (x, other[0, 0], torch.tensor([1e-5])))],
+        "rotary": [("rotary", (seeded.integers((2, 7), 2**17, "places"), rotary.frequencies, rotary.amplitude))],
+        "rotate": [("rotate", (x, other[..., :52]))],
+        "gate": [("gate", (x, other))],
+        "add": [("add", (x, other))],
+        "attend": _attention(),
+    }
+
+
+def _moved(x: Any, device: str) -> Any:
+    if isinstance(x, Packed):
+        return Packed(*(_moved(field, device) for field in x))
+    return x.to(device) if isinstance(x, Tensor) else x
+
+
+def hash_calls(calls: Calls, backend: Backend, device: str = "cpu") -> str:
+    return get_hash([getattr(backend, method)(*(_moved(x, device) for x in arguments)) for method, arguments in calls])
+
+
+def small_model() -> SamebitsForCausalLM:
+    return seeded_model(SHAPES["small"], sparsity=0.5)
+
+
+def run_selftest() -> Iterator[Check]:
+    backends: dict[str, Callable[[Calls], str]] = {
+        f"dense reference on {device}": partial(hash_calls, backend=Reference(), device=device)
+        for device in devices_present()
+    }
+    backends |= {f"native {isa}": partial(hash_calls, backend=Native(isa)) for isa in instruction_sets()}
+    backends["SciPy CSR"] = partial(hash_calls, backend=SciPy())
+    for case, calls in operation_cases().items():
+        yield from (Check(case, name, run(calls)) for name, run in backends.items())
+
+    sampler, logits = Sampler(temperature=0.8, top_k=200, top_p=0.95, seed=1), seeded.uniform((1000,), "logits") * 4
+    yield Check("sampling", "sampler", get_hash([sampler(logits, step) for step in range(32)]))
+
+    model = small_model()
+    yield Check("model weights", "conversion", get_hash(model))
+    with TemporaryDirectory(prefix="samebits-") as folder:
+        for runner in (*torch_runners(model), *onnx_runners(export_onnx(model, folder))):
+            logits, _ = runner.run(seeded_ids(model.config.vocab_size))
+            yield Check("model logits", f"{runner.name} on {runner.device}", get_hash(logits))
