@@ -26,18 +26,18 @@ def row_chunks(rows: int, columns: int) -> Iterator[slice]:
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def slack(columns: int) -> int:
-    """How many elements past the last value a kernel's whole-vector loads may touch."""
-    return padded(columns) + WORD
+def slack(columns: int) -> tuple[int, int]:
+    """How many elements before the first value and after the last a kernel's whole-vector loads may touch."""
+    return WORD, padded(columns) + WORD
 
 
 def with_slack(values: Tensor, columns: int) -> Tensor:
     """`values`, moved if need be to storage that has `slack` to spare."""
-    count = values.numel()
-    room = values.untyped_storage().nbytes() // values.element_size() - int(values.storage_offset())
-    if values.is_contiguous() and room >= count + slack(columns):
+    (before, after), first, count = slack(columns), int(values.storage_offset()), values.numel()
+    room = values.untyped_storage().nbytes() // values.element_size() - first - count
+    if values.is_contiguous() and first >= before and room >= after:
         return values
-    return pad(values.flatten(), (0, slack(columns)))[:count].view(values.shape)
+    return pad(values.flatten(), (before, after))[before : before + count].view(values.shape)
 
 
 def row_offsets(mask: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,20 +17,12 @@ Op = IntEnum("Op", "EMBED LINEAR RMS_NORM ROTARY ROTATE STORE ATTEND GATE ADD", 
 SIZES, OPERANDS = 4, 8
 
 
-class Values(NamedTuple):
-    """A matrix's values, which the core may read past."""
-
-    tensor: Tensor
-    slack: int
-
-
-def buffer(operand: Tensor | Values) -> tuple[int, int]:
+def buffer(tensor: Tensor) -> tuple[int, int]:
     """Its address and its length in bytes."""
-    tensor, extra = (operand, 0) if isinstance(operand, Tensor) else operand
     assert tensor.is_contiguous()
     if not tensor.is_cpu:
         raise BadInput(f"the native kernels run on the CPU, but a tensor is on {tensor.device}")
-    return tensor.data_ptr(), (tensor.numel() + extra) * tensor.element_size()
+    return tensor.data_ptr(), tensor.nbytes
 
 
 def encode(op: Op, starts_stage: bool, sizes: tuple[int, ...], numbers: list[int]) -> list[int]:
@@ -46,7 +38,8 @@ def mask_operand(mask: Value) -> Value:
 
 
 def _matrix_operands(m: Packed) -> list[Any]:
-    values = Values(with_slack(m.values, m.columns), slack(m.columns))
+    values, (before, after) = with_slack(m.values, m.columns), slack(m.columns)
+    values = values.as_strided([before + values.numel() + after], [1], values.storage_offset() - before)
     mask, multipliers = as_operand(m.mask, torch.uint8), as_operand(m.multipliers, torch.uint8)
     return [values, as_operand(m.scales), mask, m.row_offsets, multipliers]
 

@@ -45,8 +45,9 @@ Matrix check_matrix(const Operands& in) {
     m.columns = in.size(1, MAX_WIDTH, "width");
     m.words = ceil_div(m.columns, WORD);
     const bool sparse = in.has(4), narrow = in.has(6);
-    m.values = narrow ? in.array<int8_t>(2, 1, 1, "values") : static_cast<void*>(in.array<int16_t>(2, 1, 1, "values"));
-    m.count = in.buffer(2, "values").bytes / (narrow ? 1 : 2) - (m.words + 1) * WORD;
+    if (narrow) m.values = in.array<int8_t>(2, 1, WORD, "values") + WORD;
+    else m.values = in.array<int16_t>(2, 1, WORD, "values") + WORD;
+    m.count = in.buffer(2, "values").bytes / (narrow ? 1 : 2) - (m.words + 2) * WORD;
     require(sparse ? m.count >= 0 : m.count == m.rows * m.columns, "values");
     m.scales = in.array<float>(3, 1, m.rows, "row scales");
     if (sparse) {

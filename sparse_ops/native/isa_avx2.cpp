@@ -10,24 +10,28 @@ namespace samebits {
 namespace {
 
 constexpr char NAME[] = "avx2";
-constexpr int LANES = 8, ROW_TOKENS = 3, TILE_VECTORS = 4, DENSE_TILE_ROWS = 2, SPARSE_CHAINS = 2, ATTENTION_SUMS = 8;
-constexpr float TILE_OVERHEAD = 3, TILE_SLOPE = 10;
+constexpr int LANES = 8, ROW_TOKENS = 3, TILE_VECTORS = 4, DENSE_TILE_ROWS = 2, SPARSE_SUMS = 8, ATTENTION_SUMS = 8;
+constexpr float TILE_OVERHEAD = 4, TILE_SLOPE = 20;
 
-// Otherwise the compiler loads each vector twice, once for each zip, and loads are the bottleneck.
-#define KEEP_IN_REGISTERS(a, b) asm("" : "+x"(a), "+x"(b))
+template <class Value> constexpr int EXPANDED = WORD;
 
 #include "kernel_vectors.h"
 #include "kernel_bytes.h"
 
 INLINE Ints round_to_ints(Floats v) { return Ints(_mm256_cvtps_epi32(v)); }
+template <class V> INLINE void pin(V& v) { asm("" : "+x"(v)); }
 INLINE Shorts zip_low(Shorts a, Shorts b) { return Shorts(_mm256_unpacklo_epi16(__m256i(a), __m256i(b))); }
 INLINE Shorts zip_high(Shorts a, Shorts b) { return Shorts(_mm256_unpackhi_epi16(__m256i(a), __m256i(b))); }
-INLINE Shorts widen(const int8_t* values) { return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(values))); }
-INLINE Shorts dense_multipliers(const uint8_t* first) { return Shorts{} + int16_t(*first); }
+INLINE Shorts widen(const int8_t* values) { return Shorts(_mm256_cvtepu8_epi16(load<__m128i>(values))); }
+
+// One byte of each widened pair is zero, so this product neither saturates nor needs the sign extended.
+template <int GROUP> INLINE Shorts times(Shorts widened, const uint8_t* multipliers) {
+    return Shorts(_mm256_maddubs_epi16(_mm256_set1_epi8(*multipliers), __m256i(widened)));
+}
 
 INLINE Ints multiply_add(Ints sums, Shorts a, Shorts b) {
     sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-    asm("" : "+x"(sums));  // or GCC regroups the additions and runs out of registers
+    pin(sums);  // or GCC regroups the additions and runs out of registers
     return sums;
 }
 
@@ -37,24 +41,19 @@ INLINE Ints4 lane_sums(Ints a, Ints b, Ints c, Ints d) {
     return Ints4(_mm_add_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
 }
 
-INLINE __m256i load_halves(const void* low, const void* high) {
-    return _mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(low)), load<__m128i>(high), 1);
-}
-
-template <class Value> INLINE __m256i spread(const Value*& values, const uint8_t* mask, const uint8_t (*table)[16]) {
-    const unsigned first = mask[0], second = mask[1];
-    const Value* middle = values + __builtin_popcount(first);
-    __m256i packed = load_halves(values, middle);
-    values = middle + __builtin_popcount(second);
-    return _mm256_shuffle_epi8(packed, load_halves(table[first], table[second]));
-}
-
-INLINE Shorts expand(const int16_t*& values, const uint8_t* mask) {
-    return Shorts(spread(values, mask, TABLES.spread_shorts));
-}
-
-INLINE void expand(const int8_t*& values, const uint8_t* mask, Shorts (&out)[4]) {
-    UNROLL for (int v = 0; v < 4; v++) out[v] = Shorts(spread(values, mask + 2 * v, TABLES.spread_bytes)) >> 8;
+// A byte shuffle cannot cross the middle of a vector. So one load is placed with the first mask byte's values ending
+// at its middle, where the second's begin, and each half has its own table.
+template <class Value, class Use> INLINE void expand(const Value*& values, const uint8_t* mask, Use use) {
+    constexpr auto& table = SPREAD<Value>;
+    const uint64_t bits = load<uint64_t>(mask);
+    UNROLL for (int i = 0; i < WORD / 8; i += 2) {
+        const Value* middle = values + __builtin_popcountll(bits << (56 - 8 * i));
+        __m256i packed = sizeof(Value) == 2 ? load<__m256i>(middle - 8)
+                                            : _mm256_broadcastsi128_si256(load<__m128i>(middle - 8));
+        __m256i order = _mm256_set_m128i(load<__m128i>(table.after[mask[i + 1]]), load<__m128i>(table.before[mask[i]]));
+        use(8 * i, Shorts(_mm256_shuffle_epi8(packed, order)));
+    }
+    values += __builtin_popcountll(bits);
 }
 
 #include "kernel_table.h"

@@ -5,17 +5,18 @@ namespace samebits {
 namespace {
 
 constexpr char NAME[] = "portable";
-constexpr int LANES = 4, ROW_TOKENS = 2, TILE_VECTORS = 4, DENSE_TILE_ROWS = 2, SPARSE_CHAINS = 1, ATTENTION_SUMS = 8;
-constexpr float TILE_OVERHEAD = 2, TILE_SLOPE = 4;
+constexpr int LANES = 4, ROW_TOKENS = 2, TILE_VECTORS = 4, DENSE_TILE_ROWS = 2, SPARSE_SUMS = 4, ATTENTION_SUMS = 8;
+constexpr float TILE_OVERHEAD = 2, TILE_SLOPE = 12;
 
-#define KEEP_IN_REGISTERS(a, b)
+template <class Value> constexpr int EXPANDED = 8;
 
 #include "kernel_vectors.h"
 #include "kernel_bytes.h"
 
+template <class V> INLINE void pin(V&) {}
 INLINE Shorts zip_low(Shorts a, Shorts b) { return __builtin_shuffle(a, b, Shorts{0, 8, 1, 9, 2, 10, 3, 11}); }
 INLINE Shorts zip_high(Shorts a, Shorts b) { return __builtin_shuffle(a, b, Shorts{4, 12, 5, 13, 6, 14, 7, 15}); }
-INLINE Shorts dense_multipliers(const uint8_t* first) { return Shorts{} + int16_t(*first); }
+template <int GROUP> INLINE Shorts times(Shorts widened, const uint8_t* by) { return widened * int16_t(*by); }
 
 INLINE Ints round_to_ints(Floats v) {
     // From 2^23 up a float32 has no fraction, so adding 2^23 rounds.
@@ -38,17 +39,12 @@ INLINE Shorts widen(const int8_t* values) {
     return __builtin_convertvector(load<Bytes>(values), Shorts);
 }
 
-template <class Value> INLINE Shorts spread(const Value*& values, unsigned bits) {
-    Shorts out;
-    UNROLL for (int i = 0; i < SHORTS; i++) out[i] = values[TABLES.counts[bits & ((1 << i) - 1)]];
-    values += TABLES.counts[bits];
-    return out & (load<Shorts>(TABLES.spread_shorts[bits]) >= 0);
-}
-
-INLINE Shorts expand(const int16_t*& values, const uint8_t* mask) { return spread(values, *mask); }
-
-INLINE void expand(const int8_t*& values, const uint8_t* mask, Shorts (&out)[8]) {
-    for (int v = 0; v < 8; v++) out[v] = spread(values, mask[v]);
+template <class Value, class Use> INLINE void expand(const Value*& values, const uint8_t* mask, Use use) {
+    const uint8_t* places = SPREAD<int16_t>.after[*mask];
+    Shorts spread;
+    UNROLL for (int i = 0; i < SHORTS; i++) spread[i] = values[places[2 * i] / 2 % 8];
+    values += TABLES.counts[*mask];
+    use(0, spread & (load<Shorts>(places) >= 0));
 }
 
 #include "kernel_table.h"

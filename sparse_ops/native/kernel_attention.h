@@ -3,8 +3,6 @@
 constexpr float FIXED_ONE = 0x1p30f, PROBABILITY_SUM = BLOCK_NORM * 4096;
 constexpr int LOW_BITS = 12;  // a probability is high * 2^12 + low, with |low| <= 2^11
 
-template <int... I> INLINE Ints lane_numbers(std::integer_sequence<int, I...>) { return Ints{I...}; }
-
 template <int ROWS> void score_keys(const Head& head, const Queries& queries, Index keys, float* scores) {
     int16_t q[ROWS][MAX_HEAD_DIM];
     float query_scale[ROWS];
@@ -22,7 +20,7 @@ template <int ROWS> void score_keys(const Head& head, const Queries& queries, In
         UNROLL for (int v = 0; v < 2; v++) {
             const Index first = key + v * LANES;
             Ints real = load<Ints>(queries.mask + first);
-            Ints place = lane_numbers(std::make_integer_sequence<int, LANES>()) + int32_t(first);
+            Ints place = counting<Ints, LANES>() + int32_t(first);
             Floats key_scales = load<Floats>(head.key_scales + first), hidden = Floats{} - __builtin_inff();
             UNROLL for (int r = 0; r < ROWS; r++) {
                 Floats score = real != 0 ? to_floats(sums[r][v]) * key_scales * query_scale[r] : hidden;
@@ -95,6 +93,7 @@ void mix_values(const Head& head, const Queries& queries, Index keys, Index dim,
     }
     UNROLL for (int r = 0; r < ROWS; r++)
         UNROLL for (int v = 0; v < VECTORS; v++) {
+            pin(high[r][v]), pin(low[r][v]);
             constexpr int MOVED = 20 - LOW_BITS;  // bits that go from high to low, so that both fit a float
             Floats sums = to_floats(high[r][v] >> MOVED) * 0x1p20f +
                           to_floats((high[r][v] & ((1 << MOVED) - 1)) << LOW_BITS | low[r][v]);

@@ -37,16 +37,21 @@ INLINE int64_t block_squares(const float* x, Index n, float gain) {
     return int64_t(sums[0]) * (1 << 18) + int64_t(sums[1]) * (1 << 10) + sums[2];
 }
 
-float quantise(const float* x, Index n, int16_t* q) {
+// Each word of integers starts `pitch` after the last.
+float quantise_words(const float* x, Index n, int16_t* q, Index pitch) {
     float gain = peak_gain(x, n);
     int64_t largest = int64_t(1) << 36;
     for (Index i = 0; i < n; i += BLOCK) largest = greater(largest, block_squares(x + i, lesser(BLOCK, n - i), gain));
     float scale = __builtin_sqrtf(float(largest)) / gain / BLOCK_NORM;
-    Index i = 0;
-    for (; i < n; i += LANES) store(q + i, narrow(round_to_ints(load_some(x + i, n - i) / scale)));
-    for (; i % WORD; i += LANES) store(q + i, HalfShorts{});
+    for (Index word = 0; word < n; word += WORD, q += pitch)
+        UNROLL for (int i = 0; i < WORD; i += LANES) {
+            const Index left = n - word - i;
+            store(q + i, left > 0 ? narrow(round_to_ints(load_some(x + word + i, left) / scale)) : HalfShorts{});
+        }
     return scale;
 }
+
+float quantise(const float* x, Index n, int16_t* q) { return quantise_words(x, n, q, WORD); }
 
 void rms_norm(const float* x, Index n, const float* weight, float eps, float* y) {
     float gain = peak_gain(x, n);

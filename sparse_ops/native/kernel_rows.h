@@ -1,59 +1,101 @@
 // Products with a few tokens. Columns lie across the lanes and each weight is read once, straight from the
 // checkpoint's layout, so one token runs at the speed of memory.
 
-constexpr int ROW_GROUP = 4;
+constexpr int ROW_GROUP = 4;  // rows that share one pass over the activations
 constexpr Index PREFETCH_BYTES = 4096;
 
-template <class R, int TOKENS> void row_group(const Product& p, Index first_row, Index first_token) {
-    const Matrix& m = p.matrix;
-    const Index width = m.words * WORD, rows = lesser<Index>(ROW_GROUP, m.rows - first_row);
-    const int16_t* x = p.x + first_token * width;
-    R row[ROW_GROUP];
-    UNROLL for (int r = 0; r < ROW_GROUP; r++) row[r] = R(m, first_row + lesser<Index>(r, rows - 1));
+// A group's rows are several short streams, which the hardware prefetcher follows badly. This runs ahead of them
+// through one array, a little at each step, so that memory is busy all through the multiplying.
+struct Prefetch {
+    uintptr_t place, pace;
 
-    // Four short streams defeat the hardware prefetcher; each row fetches for the one a group or more below it.
-    const Index group_bytes = ROW_GROUP * sizeof(*row[0].values) * (m.count / m.rows + 1);
-    const Index ahead = greater(group_bytes, PREFETCH_BYTES);
+    INLINE Prefetch(const void* group, Index bytes, Index steps)
+        : place(uintptr_t(group) + greater(bytes, PREFETCH_BYTES)), pace(uint32_t(bytes) / uint32_t(steps) + 1) {}
+
+    template <int LINES> INLINE void step() {
+        UNROLL for (int line = 0; line < LINES; line++) __builtin_prefetch(reinterpret_cast<void*>(place + 64 * line));
+        place += pace;
+    }
+};
+
+struct RowGroup {
+    const Product& p;
+    Index first_row, rows;
+    Prefetch values, mask;
+};
+
+template <int TOKENS, class R>
+__attribute__((noinline)) void row_pass(RowGroup& group, const R (&first)[ROW_GROUP], Index first_token) {
+    constexpr int LINES = (R::SPARSE ? 2 : 4) * sizeof(*R::values);  // that a word of the group takes, up to half dense
+    const Product& p = group.p;
+    const Index words = p.matrix.words;
+    const int16_t* x = p.x + first_token * words * WORD;
+    Prefetch values = group.values;
+    R row[ROW_GROUP];
+    UNROLL for (int r = 0; r < ROW_GROUP; r++) row[r] = first[r];
 
     Ints high[TOKENS][ROW_GROUP] = {}, low[TOKENS][ROW_GROUP] = {};
-    for (Index start = 0; start < width; start += 2 * BLOCK) {
-        if constexpr (R::SPARSE)
-            UNROLL for (const R& r : row) __builtin_prefetch(r.mask + start / 8 + 4 * ROW_GROUP * m.words * 8);
-        const Index end = lesser(start + 2 * BLOCK, width);
-        for (Index column = start; column < end; column += R::VECTORS * SHORTS) {
-            UNROLL for (int r = 0; r < ROW_GROUP; r++) {
-                __builtin_prefetch(reinterpret_cast<const char*>(row[r].values + (R::SPARSE ? 0 : column)) + ahead);
-                Shorts w[R::VECTORS];
-                row[r].next(column, w);
-                UNROLL for (int v = 0; v < R::VECTORS; v++)
-                    UNROLL for (int t = 0; t < TOKENS; t++)
-                        low[t][r] = multiply_add(low[t][r], w[v], load<Shorts>(x + t * width + column + v * SHORTS));
-            }
-        }
+    Index word = 0;
+    do {
+        const Index end = lesser(word + STRETCH / WORD, words);
+        if constexpr (R::SPARSE) group.mask.step<ROW_GROUP>();
+        do {
+            values.step<LINES>();
+            UNROLL for (int i = 0; i < WORD; i += R::STEP)
+                UNROLL for (int r = 0; r < ROW_GROUP; r++)
+                    row[r].next(word, i, [&](int at, Shorts w) LAMBDA {
+                        const int16_t* from = x + word * WORD * TOKENS + at;
+                        UNROLL for (int t = 0; t < TOKENS; t++)
+                            low[t][r] = multiply_add(low[t][r], w, load<Shorts>(from + t * WORD));
+                    });
+        } while (++word < end);
         UNROLL for (int t = 0; t < TOKENS; t++)
-            UNROLL for (int r = 0; r < ROW_GROUP; r++) carry<16>(high[t][r], low[t][r]);
-    }
+            UNROLL for (int r = 0; r < ROW_GROUP; r++) pin(low[t][r]), carry<16>(high[t][r], low[t][r]);
+    } while (word < words);
+    group.values = values;
 
     Floats4 scales, bias{};
     UNROLL for (int r = 0; r < ROW_GROUP; r++) {
-        scales[r] = m.scales[first_row + lesser<Index>(r, rows - 1)];
-        if (p.bias) bias[r] = p.bias[first_row + lesser<Index>(r, rows - 1)];
+        scales[r] = p.matrix.scales[group.first_row + lesser<Index>(r, group.rows - 1)];
+        if (p.bias) bias[r] = p.bias[group.first_row + lesser<Index>(r, group.rows - 1)];
     }
     UNROLL for (int t = 0; t < TOKENS; t++) {
         Floats4 y = carried_to_float<Floats4>(lane_sums(high[t][0], high[t][1], high[t][2], high[t][3]),
                                               lane_sums(low[t][0], low[t][1], low[t][2], low[t][3]));
         y = y * scales * p.token_scales[first_token + t];
-        store_some(p.y + (first_token + t) * m.rows + first_row, p.bias ? y + bias : y, rows);
+        store_some(p.y + (first_token + t) * p.matrix.rows + group.first_row, p.bias ? y + bias : y, group.rows);
+    }
+}
+
+// The tokens are dealt evenly to the fewest passes, and each pass's activations are [word][its tokens][WORD].
+constexpr Index tokens_a_pass(Index tokens) { return ceil_div(tokens, ceil_div(tokens, ROW_TOKENS)); }
+
+void pack_rows(const float* x, Index tokens, Index n, int16_t* q, float* scales) {
+    const Index step = tokens_a_pass(tokens), width = round_up(n, WORD);
+    for (Index first = 0; first < tokens; first += step)
+        for (Index t = 0, count = lesser(step, tokens - first); t < count; t++)
+            scales[first + t] = quantise_words(x + (first + t) * n, n, q + first * width + t * WORD, count * WORD);
+}
+
+template <class R> void row_groups(const Product& p, Index first_row, Index last_row) {
+    const Matrix& m = p.matrix;
+    const Index step = tokens_a_pass(p.tokens), passes = ceil_div(p.tokens, step);
+    for (Index first = first_row; first < last_row; first += ROW_GROUP) {
+        const Index rows = lesser<Index>(ROW_GROUP, m.rows - first);
+        R row[ROW_GROUP];
+        UNROLL for (int r = 0; r < ROW_GROUP; r++) row[r] = R(m, first + lesser<Index>(r, rows - 1));
+        const Index count = R::SPARSE ? m.row_offsets[first + rows] - m.row_offsets[first] : rows * m.columns;
+        RowGroup group{p, first, rows, Prefetch(row[0].values, count * sizeof(*R::values), passes * m.words),
+                       Prefetch(row[0].mask, ROW_GROUP * 8 * m.words, passes * ceil_div(m.columns, STRETCH))};
+        if constexpr (R::NARROW)
+            for (Index at = 0; at < ROW_GROUP * m.words * WORD / R::GROUP; at += 64)
+                __builtin_prefetch(row[0].multipliers + PREFETCH_BYTES + at);
+        for (Index token = 0; token < p.tokens; token += step)
+            with_constant<ROW_TOKENS>(lesser(step, p.tokens - token),
+                                      [&](auto tokens) { row_pass<tokens>(group, row, token); });
     }
 }
 
 void row_product(const Product& p, Index first_row, Index last_row) {
-    const Index step = ceil_div(p.tokens, ceil_div(p.tokens, ROW_TOKENS));
-    with_row_type(p.matrix, [&](auto form) {
-        for (Index row = first_row; row < last_row; row += ROW_GROUP)
-            for (Index token = 0; token < p.tokens; token += step)
-                with_constant<ROW_TOKENS>(lesser(step, p.tokens - token), [&](auto tokens) {
-                    row_group<decltype(form), tokens>(p, row, token);
-                });
-    });
+    with_row_type(p.matrix, [&](auto form) { row_groups<decltype(form)>(p, first_row, last_row); });
 }

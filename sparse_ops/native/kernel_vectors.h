@@ -2,6 +2,7 @@
 // its own anonymous namespace, defines the primitives declared at the end, and then includes kernel_table.h.
 
 #define INLINE inline __attribute__((always_inline))
+#define LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
@@ -39,6 +40,9 @@ template <class V> INLINE void store_some(float* to, V v, Index count) {
     store(part, v);
     memcpy(to, part, count * sizeof(float));
 }
+
+template <class V, int... I> INLINE V listed(std::integer_sequence<int, I...>) { return V{I...}; }
+template <class V, int COUNT> INLINE V counting() { return listed<V>(std::make_integer_sequence<int, COUNT>()); }
 
 INLINE Shorts broadcast_pair(const int16_t* pair) { return Shorts(Ints{} + load<int32_t>(pair)); }
 INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
@@ -84,16 +88,17 @@ template <int MOST, class F> INLINE void with_constant(Index count, F f) {
 
 // --- The primitives of an instruction set.
 
+template <class V> INLINE void pin(V& v);                   // holds it in a register, out of the optimiser's sight
 INLINE Ints round_to_ints(Floats v);                        // half to even
 INLINE Ints multiply_add(Ints sums, Shorts a, Shorts b);    // each lane gains the products of its two pairs
 INLINE Shorts zip_low(Shorts a, Shorts b);                  // within each 128 bits: a0 b0 a1 b1 a2 b2 a3 b3
 INLINE Shorts zip_high(Shorts a, Shorts b);                 // and a4 b4 ... a7 b7
 INLINE Ints4 lane_sums(Ints a, Ints b, Ints c, Ints d);
-INLINE Shorts widen(const int8_t* values);
-INLINE Shorts dense_multipliers(const uint8_t* first);      // each repeated DENSE_GROUP times
-// Spreads values over the set bits of SHORTS mask bits, and steps past those that it used.
-INLINE Shorts expand(const int16_t*& values, const uint8_t* mask);
-// The same for a whole word of 8-bit values.
-INLINE void expand(const int8_t*& values, const uint8_t* mask, Shorts (&out)[WORD / SHORTS]);
-// Writes (first + bit) * STRIDE for each set bit, and at most WORD entries in all.
-template <int16_t STRIDE> INLINE void list_columns(const uint8_t* mask, int first, uint16_t* out);
+INLINE Shorts widen(const int8_t* values);                  // in whatever form `times` takes
+template <int GROUP> INLINE Shorts times(Shorts widened, const uint8_t* multipliers);
+// Spreads values over the set bits of a mask, widening 8-bit ones, and steps past those that it used. It takes
+// EXPANDED<Value> bits, and calls use(first bit, vector) for each SHORTS of them.
+template <class Value, class Use> INLINE void expand(const Value*& values, const uint8_t* mask, Use use);
+// `next(mask, out)` takes 32 more mask bits, writes STRIDE times the number of each set one, counted from the
+// lister's first, and returns how many there are. It writes at most 32 entries.
+template <int16_t STRIDE> struct ColumnLister;

@@ -3,7 +3,7 @@
 template <bool SPARSE_, class Value> struct Row {
     static constexpr bool SPARSE = SPARSE_, NARROW = sizeof(Value) == 1;
     static constexpr Index GROUP = SPARSE ? SPARSE_GROUP : DENSE_GROUP;
-    static constexpr int VECTORS = SPARSE && NARROW ? WORD / SHORTS : 1;  // that one `next` gives
+    static constexpr int STEP = SPARSE ? EXPANDED<Value> : SHORTS;
 
     const Value* values;
     const uint8_t *mask, *multipliers;
@@ -17,33 +17,43 @@ template <bool SPARSE_, class Value> struct Row {
         if constexpr (NARROW) multipliers = m.multipliers + row * m.words * (WORD / GROUP);
     }
 
-    // The weights from `column` on, zeros included. Past a dense row's end they are junk, which meets zero padding.
-    INLINE void next(size_t column, Shorts (&out)[VECTORS]) {
-        if constexpr (SPARSE && NARROW) {
-            expand(values, mask + column / 8, out);
-            UNROLL for (int v = 0; v < VECTORS; v++) out[v] *= int16_t(multipliers[column / GROUP + v * SHORTS / GROUP]);
-        } else if constexpr (SPARSE) {
-            out[0] = expand(values, mask + column / 8);
-        } else if constexpr (NARROW) {
-            out[0] = widen(values + column) * dense_multipliers(multipliers + column / GROUP);
-        } else {
-            out[0] = load<Shorts>(values + column);
-        }
+    // Calls use(column within the word, weights) for the STEP columns from `i`, zeros included. Past a dense row's
+    // end the weights are junk, which meets the zeros that pad the activations.
+    template <class Use> INLINE void next(size_t word, int i, Use use) {
+        auto scaled = [&](int at, Shorts w) LAMBDA {
+            if constexpr (NARROW) w = times<GROUP>(w, multipliers + word * (WORD / GROUP) + (i + at) / GROUP);
+            use(i + at, w);
+        };
+        if constexpr (SPARSE) expand(values, mask + word * 8 + i / 8, scaled);
+        else if constexpr (NARROW) scaled(0, widen(values + word * WORD + i));
+        else scaled(0, load<Shorts>(values + word * WORD + i));
     }
 
-    // Copies the non-zero weights of the word at `column`, writing at most WORD. Returns how many there are.
-    INLINE int next_nonzeros(size_t column, int16_t* out) {
-        int total = 0;
-        UNROLL for (size_t half = column; half < column + WORD; half += SPARSE_GROUP) {
-            UNROLL for (int i = 0; i < SPARSE_GROUP; i += SHORTS) {
-                if constexpr (NARROW) store(out + total + i, widen(values + i) * int16_t(multipliers[half / GROUP]));
-                else store(out + total + i, load<Shorts>(values + i));
+    // Lists the non-zeros from `start` to `end`: their weights, and STRIDE times their distance from `start`.
+    // Returns how many there are, and writes at most WORD more than that.
+    template <int16_t STRIDE> INLINE Index list(Index start, Index end, int16_t* weights, uint16_t* columns) {
+        Index count = 0;
+        ColumnLister<STRIDE> lister;
+        for (Index word = start / WORD; word < end / WORD; word++)
+            UNROLL for (Index group = 2 * word; group < 2 * word + 2; group++) {
+                if constexpr (NARROW)
+                    UNROLL for (int i = 0; i < SPARSE_GROUP; i += SHORTS)
+                        store(weights + count + i, times<GROUP>(widen(values + count + i), multipliers + group));
+                count += lister.next(mask + 4 * group, columns + count);
             }
-            const int count = __builtin_popcount(load<uint32_t>(mask + half / 8));
-            values += count;
-            total += count;
-        }
-        return total;
+        if constexpr (!NARROW)
+            for (Index i = 0; i < count; i += WORD)
+                UNROLL for (int j = 0; j < WORD; j += SHORTS) store(weights + i + j, load<Shorts>(values + i + j));
+        values += count;
+        return count;
+    }
+
+    // For the stretch at `column`, which has about `count` values.
+    INLINE void prefetch(Index column, Index count) const {
+        const char* first = reinterpret_cast<const char*>(values + (SPARSE ? 0 : column));
+        for (Index at = 0; at < count * Index(sizeof *values) + 64; at += 64) __builtin_prefetch(first + at);
+        if constexpr (SPARSE) __builtin_prefetch(mask + column / 8), __builtin_prefetch(mask + column / 8 + 63);
+        if constexpr (NARROW) __builtin_prefetch(multipliers + column / GROUP);
     }
 };
 

@@ -12,6 +12,7 @@ namespace samebits {
 using Index = std::ptrdiff_t;
 
 constexpr Index BLOCK = 256;     // columns that share one norm bound
+constexpr Index STRETCH = 512;   // columns whose sum fits int32
 constexpr Index WORD = 64;       // columns to a mask word; rows of masks and activations are padded to it
 constexpr Index KEY_BLOCK = 32;  // keys that the cache stores together
 constexpr Index MAX_HEAD_DIM = 256;
@@ -23,8 +24,8 @@ constexpr Index SPARSE_GROUP = 32, DENSE_GROUP = 16;
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
-// Row-major weights, as the checkpoint stores them. A whole padded row and one more word can be read past
-// the last value, so no mask, however damaged, takes a kernel out of bounds.
+// Row-major weights, as the checkpoint stores them. A word of elements can be read before the first value, and a
+// padded row and a word after the last, so no mask, however damaged, takes a kernel out of bounds.
 struct Matrix {
     Index rows, columns, words, count;
     const void* values;          // int16, or int8 if there are multipliers
@@ -34,11 +35,19 @@ struct Matrix {
     const float* scales;
 };
 
+// How a tile holds its int16 activations.
+enum class Layout {
+    ROWS,     // no tile: as `pack_rows` leaves them
+    PAIRS,    // for dense weights: [column / 2][token][2]
+    COLUMNS,  // for sparse weights: [column][token]; two columns are zipped on use
+};
+
 struct Product {
     Matrix matrix;
     const float* bias;  // may be null
     Index tokens;
-    const int16_t* x;  // [token][padded columns] for `row_product`; `pack_tile`'s tiles for `tile_product`
+    Layout layout;
+    const int16_t* x;
     const float* token_scales;
     float* y;  // [token][rows]
 };
@@ -66,9 +75,10 @@ struct Kernels {
     float tile_slope;
 
     float (*quantise)(const float* x, Index n, int16_t* q);  // fills q to a multiple of WORD; returns the scale
+    void (*pack_rows)(const float* x, Index tokens, Index n, int16_t* q, float* scales);
     void (*row_product)(const Product&, Index first_row, Index last_row);
     // Quantises up to tile_tokens vectors into a tile. Scratch: 32 padded rows of int16.
-    void (*pack_tile)(const float* x, Index tokens, Index n, bool sparse, int16_t* tile, float* scales, void* scratch);
+    void (*pack_tile)(const float* x, Index tokens, Index n, Layout, int16_t* tile, float* scales, void* scratch);
     void (*tile_product)(const Product&, Index first_row, Index last_row, void* scratch);
     void (*attend)(const Head&, const Queries&, void* scratch);
 
@@ -78,9 +88,9 @@ struct Kernels {
     void (*add)(const float* a, const float* b, Index n, float* y);
 };
 
-constexpr Index TILE_ROWS = 192;    // the most rows in one call of tile_product
+constexpr Index TILE_ROWS = 96;     // the most rows in one call of tile_product
 constexpr Index TILE_TOKENS = 256;  // and the most tokens
-constexpr Index ROW_BUFFER = BLOCK + WORD + 32;
+constexpr Index ROW_BUFFER = STRETCH + WORD + 32;
 constexpr Index TILE_SCRATCH = TILE_ROWS * (TILE_TOKENS * 8 + ROW_BUFFER * 4);
 constexpr Index attend_scratch(Index keys) { return QUERY_TILE * round_up(keys, KEY_BLOCK) * 8; }
 

@@ -18,6 +18,8 @@ Index row_task_rows(const Matrix& m, int threads) {
     return rows_a_task(m, m.count * value_bytes(m) / TASK_BYTES, threads);
 }
 
+Index tile_task_rows(const Matrix& m, int threads) { return rows_a_task(m, ceil_div(m.rows, TILE_ROWS), threads); }
+
 // Pulls the start of a task's weights towards the core, a few lines a call.
 struct Prefetcher {
     const char *values = nullptr, *end = nullptr, *mask = nullptr;
@@ -49,9 +51,8 @@ void by_rows(const Step& s, const Worker& w, Index tokens) {
     const Index width = m.words * WORD, step = row_task_rows(m, w.team.size);
     int16_t* x = reinterpret_cast<int16_t*>(w.own);
     float* scales = reinterpret_cast<float*>(x + tokens * width);
-    if (!s.input_is_ready)
-        for (Index t = 0; t < tokens; t++) scales[t] = w.kernels.quantise(s.x + t * m.columns, m.columns, x + t * width);
-    const Product product{m, s.other, tokens, x, scales, s.y};
+    if (!s.input_is_ready) w.kernels.pack_rows(s.x, tokens, m.columns, x, scales);
+    const Product product{m, s.other, tokens, s.layout, x, scales, s.y};
     w.team.share(ceil_div(m.rows, step), [&](Index task) {
         Prefetcher(m, task * step).start();
         w.kernels.row_product(product, task * step, std::min(m.rows, (task + 1) * step));
@@ -67,16 +68,16 @@ void by_tiles(const Step& s, const Worker& w, Index tokens) {
         if (!s.starts_stage) w.team.wait();  // others may still be reading the last tiles
         w.team.share(tiles, [&](Index i) {
             const Index first = i * tile;
-            w.kernels.pack_tile(s.x + first * m.columns, std::min(tile, tokens - first), m.columns, m.mask,
+            w.kernels.pack_tile(s.x + first * m.columns, std::min(tile, tokens - first), m.columns, s.layout,
                                 x + first * width, scales + first, w.own);
         });
         w.team.wait();
     }
-    const Index step = rows_a_task(m, ceil_div(m.rows, TILE_ROWS), w.team.size), runs = ceil_div(m.rows, step);
+    const Index step = tile_task_rows(m, w.team.size), runs = ceil_div(m.rows, step);
     w.team.share(runs * ceil_div(tokens, TILE_TOKENS), [&](Index task) {
         const Index first = task / runs * TILE_TOKENS, row = task % runs * step;
-        const Product product{m, s.other, std::min(TILE_TOKENS, tokens - first), x + first * width, scales + first,
-                              s.y + first * m.rows};
+        const Product product{m, s.other, std::min(TILE_TOKENS, tokens - first), s.layout, x + first * width,
+                              scales + first, s.y + first * m.rows};
         w.kernels.tile_product(product, row, std::min(m.rows, row + step), w.own);
     });
 }
@@ -86,23 +87,26 @@ void by_tiles(const Step& s, const Worker& w, Index tokens) {
 Scratch plan_linear(Step& s, const Step* previous, const Kernels& kernels, Index tokens) {
     const Matrix& m = s.matrix;
     const float density = float(m.count) / float(m.rows * m.columns);
-    s.tiles = tokens >= kernels.tile_overhead + kernels.tile_slope * std::min(density, 0.5f);
+    if (tokens < kernels.tile_overhead + kernels.tile_slope * density) s.layout = Layout::ROWS;
+    else s.layout = m.mask ? Layout::COLUMNS : Layout::PAIRS;
     s.input_is_ready = !s.starts_stage && previous && previous->op == LINEAR && previous->x == s.x &&
-                       previous->matrix.columns == m.columns && previous->tiles == s.tiles &&
-                       !previous->matrix.mask == !m.mask;
+                       previous->matrix.columns == m.columns && previous->layout == s.layout;
     const Index token_bytes = m.words * WORD * 2 + 4;
-    if (!s.tiles) return {tokens * token_bytes, 0};
-    return {std::max(TILE_SCRATCH, 32 * token_bytes), round_up(tokens, kernels.tile_tokens) * token_bytes};
+    if (s.layout == Layout::ROWS) return {tokens * token_bytes, 0};
+    return {std::max(TILE_SCRATCH, 32 * (token_bytes + 64)), round_up(tokens, kernels.tile_tokens) * token_bytes};
 }
 
 // Weights do not depend on the stage before, so memory need not stand idle at a barrier.
 void wait_for_linear(const Step& s, const Worker& w) {
-    Prefetcher prefetch(s.matrix, s.tiles ? s.matrix.rows : w.team.rank * row_task_rows(s.matrix, w.team.size));
+    const Index step = (s.layout == Layout::ROWS ? row_task_rows : tile_task_rows)(s.matrix, w.team.size);
+    Prefetcher prefetch(s.matrix, w.team.rank * step);
     prefetch.start();
     w.team.wait([&] { prefetch(); });
 }
 
-void linear(const Step& s, const Worker& w) { (s.tiles ? by_tiles : by_rows)(s, w, w.shape.batch * w.shape.length); }
+void linear(const Step& s, const Worker& w) {
+    (s.layout == Layout::ROWS ? by_rows : by_tiles)(s, w, w.shape.batch * w.shape.length);
+}
 
 void embed(const Step& s, const Worker& w) {
     const Matrix& m = s.matrix;

@@ -73,7 +73,7 @@ int run(const char* isa, int threads, const Instruction* code, Index instruction
         Scratch needs;
         if (s.op == LINEAR) {
             needs = plan_linear(s, i ? &steps.back() : nullptr, kernels, shape.batch * shape.length);
-            used |= (s.matrix.mask ? SPARSE_ROWS : DENSE_ROWS) << s.tiles;
+            used |= (s.matrix.mask ? SPARSE_ROWS : DENSE_ROWS) << (s.layout != Layout::ROWS);
         } else if (s.op == ATTEND) {
             needs.own = attend_scratch(shape.past + shape.length);
         }

@@ -16,7 +16,7 @@ struct Step {
     float constant;      // epsilon or amplitude
 
     Matrix matrix;
-    bool tiles;          // rather than rows
+    Layout layout;
     bool input_is_ready;  // the previous step quantised the same x in the same way
 
     Index heads, kv_heads, head_dim;
