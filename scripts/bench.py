@@ -2,12 +2,14 @@
 
 import argparse
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from samebits.scripts.cli import OK, option, overwrite_option, positive, print_table, status
 
 if TYPE_CHECKING:
+    from samebits.convert import SamebitsForCausalLM
     from samebits.verify.bench.timing import Timing
 
 
@@ -29,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(parser, "tokens", type=positive, nargs="+", default=[1, 4, 16, 256], help="for layers (default: 1 4 16 256)")
     option(parser, "prompt_tokens", type=positive, default=256, metavar="N", help="for the model (default: 256)")
     option(parser, "peers", nargs="*", choices=("transformers", "llama.cpp"), help="for the model (default: installed)")
+    option(parser, "contexts", type=positive, nargs="+", metavar="N", help="also measure memory at these lengths")
     option(parser, "rounds", type=positive, default=5, metavar="N", help="to take the median of (default: 5)")
     option(parser, "threads", type=positive, metavar="N", help="default: torch's")
     option(parser, "output", type=_with_suffix(".csv", ".json"), metavar="FILE", help="write the rows: .csv or .json")
@@ -42,42 +45,53 @@ def _row(x: "Timing") -> list[str]:
     return [x.work, str(x.tokens), x.runner, *rates, speedup]
 
 
+def _memory(model: "SamebitsForCausalLM", contexts: list[int]) -> dict[str, Any]:
+    from samebits.verify.bench import memory
+
+    stored, held = memory.size_ratios(model)
+    print(f"the blocks' linear layers take {stored:.3f}× the bytes of float16 on disk, and {held:.3f}× in memory")
+    costs = [memory.context_cost(model, tokens) for tokens in contexts]
+    rows = (
+        [str(x.tokens), f"{x.cache_bytes / 1e6:.1f}", f"{x.peak_bytes / 1e6:.1f}", f"{x.seconds:.2f}"] for x in costs
+    )
+    print_table([">context", ">cache MB", ">peak MB", ">prefill seconds"], rows)
+    return {"disk_ratio": stored, "memory_ratio": held, "contexts": [asdict(cost) for cost in costs]}
+
+
 def run(args: argparse.Namespace) -> int:
     import torch
 
     from samebits.convert.staging import staged_file
-    from samebits.verify.bench import files, suite
+    from samebits.verify.bench import files, layers, models, suite
 
     torch.set_num_threads(args.threads or torch.get_num_threads())
-    peers = suite.default_peers() if args.peers is None else set(args.peers)
+    subject, peers = suite.Subject(args.subject, args.sparsity, args.bits), suite.choose_peers(args.peers)
     with ExitStack() as stack:
-        output, plot = (
-            path and stack.enter_context(staged_file(path, args.overwrite)) for path in (args.output, args.plot)
-        )
+        output, plot = (x and stack.enter_context(staged_file(x, args.overwrite)) for x in (args.output, args.plot))
         with status() as say:
-            machine, timings = suite.machine(), []
-            for timing in suite.run_suite(
-                args.subject,
-                only=args.only,
-                sparsity=args.sparsity,
-                bits=args.bits,
-                token_counts=args.tokens,
-                prompt_tokens=args.prompt_tokens,
-                rounds=args.rounds,
-                peers=peers,
-            ):
-                say(f"timed {timing.work} with {timing.tokens} tokens")
-                timings.append(timing)
+            machine, model, timings = suite.machine(), None, []
+            if args.only == "model" or args.contexts or (args.only is None and subject.is_whole_model):
+                model = subject.model(peers)
+            if args.only != "model":
+                for timing in layers.time_layers(subject.layers(), args.tokens, args.rounds):
+                    say(f"timed {timing.work} with {timing.tokens} tokens")
+                    timings.append(timing)
+            if model is not None and args.only != "layers":
+                say("timing the whole model")
+                timings += models.time_model(model, args.prompt_tokens, args.rounds, peers)
         print(
             "{processor}, {isa}, {threads} threads; memory reads at {memory_gigabytes_per_second} GB/s".format(
                 **machine
             )
         )
         print_table(["work", ">tokens", "runner", ">ms", ">tokens/s", ">GB/s", "speed-up"], map(_row, timings))
-        if args.peers is None and "llama.cpp" not in peers and args.only != "layers":
+        if model is not None and args.peers is None and "llama.cpp" not in peers:
             print("llama.cpp was not timed: it needs llama-cpp-python and gguf")
-        if output:
-            (files.write_csv if output.suffix == ".csv" else files.write_json)(output, machine, timings)
+        memory = _memory(model, args.contexts) if model is not None and args.contexts else None
+        if output and output.suffix == ".csv":
+            files.write_csv(output, machine, timings)
+        elif output:
+            files.write_json(output, machine, timings, memory)
         if plot:
             files.write_plot(plot, machine, timings)
     return OK

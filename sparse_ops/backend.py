@@ -26,7 +26,7 @@ class Backend(Protocol):
     def add(self, a: Value, b: Value) -> Value: ...
 
     def attend(self, q: Value, k: Value, v: Value, mask: Value, head_dim: int) -> Value:
-        """Causal: the queries are the last tokens of k and v. `mask` [batch, keys] is false at padding."""
+        """Causal: the queries are the last tokens of k and v. `mask` [batch, keys] is zero at padding."""
 
     def attend_cached(self, q: Value, k: Value, v: Value, mask: Value, cache: Any, layer: int) -> Value:
         """The same after adding k and v to the back end's kind of cache."""

@@ -189,9 +189,9 @@ class Embedding(Exact):
     def check(self, ids: Tensor) -> None:
         if ids.dtype not in (torch.int32, torch.int64):
             raise BadInput(f"token ids must be int64 or int32, not {ids.dtype}")
-        for end in ids.aminmax() if ids.numel() else ():
-            if not 0 <= int(end) < self.num_embeddings:
-                raise BadInput(f"token id {int(end)} is outside the vocabulary of {self.num_embeddings}")
+        for token in ids.flatten().tolist():
+            if not 0 <= token < self.num_embeddings:
+                raise BadInput(f"token id {token} is outside the vocabulary of {self.num_embeddings}")
 
     def forward(self, ids: Value) -> Value:
         if isinstance(ids, Tensor) and not torch.compiler.is_compiling():

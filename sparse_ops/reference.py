@@ -1,5 +1,6 @@
 """The back ends that are plain enough to trust: dense `torch.matmul`, and SciPy's integer CSR product."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +24,7 @@ def _attend(q: Tensor, k: Quantised, v: Quantised, mask: Tensor) -> Tensor:
     parts = []
     for part, own in zip(q.split(QUERY_CHUNK, 1), places[keys - q.shape[1] :].split(QUERY_CHUNK), strict=True):
         grouped = Quantised(*(x.unflatten(1, (kv_heads, -1)) for x in _heads(part, head_dim)))
-        visible = (places <= own[:, None]) & mask[:, None, None, None, :]
+        visible = (places <= own[:, None]) & mask[:, None, None, None, :].bool()
         parts.append(arithmetic.attend(grouped, k, v, visible).permute(0, 3, 1, 2, 4).flatten(2))
     return torch.cat(parts, 1)
 
@@ -63,5 +64,8 @@ class SciPy(Reference):
     def sums(self, x: Tensor, weights: Tensor) -> Tensor:
         from scipy.sparse import csr_array
 
-        sums = csr_array(weights.long().numpy()) @ x.long().numpy().T
-        return torch.from_numpy(sums).T.double().float()
+        kept = weights.numpy() != 0
+        offsets = np.concatenate([[0], kept.sum(1).cumsum()])
+        columns = np.broadcast_to(np.arange(kept.shape[1]), kept.shape)[kept]
+        matrix = csr_array((weights.numpy()[kept].astype(np.int64), columns, offsets), shape=kept.shape)
+        return torch.from_numpy(matrix @ x.T.long().contiguous().numpy()).T.double().float()

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .backend import ops
+from .backend import Value, ops
 from .cache import KVCache
 from .decoder import MLP, Attention, Block, Decoder
 from .modules import DenseLinear, Embedding, Matrix, RMSNorm, Rotary, SparsifiedLinear
@@ -32,15 +31,16 @@ PREFILL_TOKENS = 256  # at a time, so that activations stay in the processor's c
 
 
 class Recording:
-    """A decoder's programs, and what shows that the decoder has changed since."""
+    """A model's programs, and what shows that it has changed since."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        self.decoder, self.modules = decoder, list(decoder.modules())
-        self.programs: dict[bool, Program] = {}
+    def __init__(self, decoder: Decoder, head: nn.Module) -> None:
+        self.decoder, self.head, self.embedding = decoder, head, decoder.embed_tokens
+        self.modules = [*decoder.modules(), *head.modules()]
+        self._programs: dict[tuple[bool, bool], Program] = {}
         self._fingerprint = self._take_fingerprint()
         self._hooks = [hooks for m in self.modules for hooks in (m._forward_hooks, m._forward_pre_hooks)]
         self._hooks += [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
-        self.recordable = all(type(m) in RECORDABLE and "forward" not in vars(m) for m in self.modules)
+        self._ours = all(type(m) in RECORDABLE and "forward" not in vars(m) for m in self.modules)
 
     def _take_fingerprint(self) -> list[Any]:
         found: list[Any] = []
@@ -51,11 +51,22 @@ class Recording:
             found += [*held["_modules"].values(), held.get("forward"), id(held.get("bias"))]
         return found
 
-    def describes(self, decoder: Decoder) -> bool:
-        return decoder is self.decoder and self._take_fingerprint() == self._fingerprint
+    def describes(self, decoder: Decoder, head: nn.Module) -> bool:
+        return decoder is self.decoder and head is self.head and self._take_fingerprint() == self._fingerprint
 
-    def is_watched(self) -> bool:
-        return any(self._hooks)
+    def can_replay(self) -> bool:
+        return self._ours and not any(self._hooks)
+
+    def program(self, embedded: bool, with_head: bool, cache: KVCache) -> Program:
+        if (embedded, with_head) not in self._programs:
+
+            def forward(*inputs: Any) -> Value:
+                hidden = self.decoder(*inputs, embedded)
+                return self.head(hidden) if with_head else hidden
+
+            width = self.embedding.embedding_dim
+            self._programs[embedded, with_head] = Program(forward, width, cache.kv_heads, cache.head_dim)
+        return self._programs[embedded, with_head]
 
 
 class Stepper:
@@ -66,15 +77,15 @@ class Stepper:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Stepper, ()  # a copy of a model must not run on the addresses of the original
 
-    def _current(self, decoder: Decoder, trust: bool) -> Recording:
-        if self._recording is None or not (trust or self._recording.describes(decoder)):
-            self._recording = Recording(decoder)
+    def _current(self, decoder: Decoder, head: nn.Module, trust: bool) -> Recording:
+        if self._recording is None or not (trust or self._recording.describes(decoder, head)):
+            self._recording = Recording(decoder, head)
         return self._recording
 
     @contextmanager
-    def unchanged(self, decoder: Decoder) -> Iterator[None]:
+    def unchanged(self, decoder: Decoder, head: nn.Module) -> Iterator[None]:
         """Inside, no module or tensor is replaced. Checking that at each token would slow a small model's decoding."""
-        self._current(decoder, trust=False)
+        self._current(decoder, head, trust=False)
         self._promises.append(None)
         try:
             yield
@@ -82,30 +93,38 @@ class Stepper:
             self._promises.pop()
 
     @torch.compiler.disable
-    def __call__(self, decoder: Decoder, tokens: Tensor, positions: Tensor, mask: Tensor, cache: KVCache) -> Tensor:
-        """`tokens` are ids [batch, length] or embeddings [batch, length, width]. Extends the cache."""
+    def __call__(
+        self,
+        decoder: Decoder,
+        head: nn.Module,
+        tokens: Tensor,
+        positions: Tensor,
+        mask: Tensor,
+        cache: KVCache,
+        keep: slice | Tensor,
+    ) -> Tensor:
+        """Extends the cache, and gives the logits of the tokens that `keep` selects.
+
+        `tokens` are ids [batch, length] or embeddings [batch, length, width].
+        """
         batch, length = positions.shape
         embedded, backend = tokens.ndim == 3, ops(tokens)
-        recording = self._current(decoder, trust=bool(self._promises))
+        recording = self._current(decoder, head, trust=bool(self._promises))
         cache.reserve(batch, length)
-        if not isinstance(backend, Native) or not recording.recordable or recording.is_watched():
+        if not isinstance(backend, Native) or not recording.can_replay():
             hidden = decoder(tokens, positions, mask, cache, embedded)
             cache.length += length
-            return hidden
+            return head(hidden[:, keep])
 
         if not embedded:
-            decoder.embed_tokens.check(tokens)
-        if embedded not in recording.programs:
-            width = decoder.embed_tokens.embedding_dim
-            recording.programs[embedded] = Program(
-                partial(decoder, embedded=embedded), width, cache.kv_heads, cache.head_dim
-            )
-        program, step, parts = recording.programs[embedded], max(1, PREFILL_TOKENS // batch), []
-        if length <= step:
-            hidden = program(backend, tokens, positions, mask, cache)
+            recording.embedding.check(tokens)
+        step = max(1, PREFILL_TOKENS // batch)
+        if length <= step and isinstance(keep, slice) and len(range(length)[keep]) == length:
+            logits = recording.program(embedded, True, cache)(backend, tokens, positions, mask, cache)
             cache.length += length
-            return hidden
+            return logits
+        program, parts = recording.program(embedded, False, cache), []
         for part, places in zip(tokens.split(step, 1), positions.split(step, 1), strict=True):
             parts.append(program(backend, part, places, mask[:, : cache.length + part.shape[1]], cache))
             cache.length += part.shape[1]
-        return torch.cat(parts, 1)
+        return head(torch.cat(parts, 1)[:, keep])

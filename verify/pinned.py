@@ -1,4 +1,19 @@
 """Expected hashes. They belong to version 1 of the arithmetic: if one changes, every stored hash has broken."""
 
-PINNED = {}
-DEMO_OUTPUT = ""
+PINNED = {
+    "embed": "ee065afde2778adb998a63b468d8a6ca7c8d50a965f1b473a5ce758620798336",
+    "sparse product": "d68c63d6ee5150b67296334bb0d4b751c8f7c45140633704d06d2da1f37e4057",
+    "sparse product, 8 bits": "c7e05e04c147c7666459b6e9af1a2b61b280bd7a9731c2f46c0fd32ed38f09cf",
+    "dense product": "564e3727d2eb3e3ffc26d531d3fd8061157d5ce157b65f5a598dea9f6f319e1d",
+    "dense product, 8 bits": "e45d7aaff8c78a4d1e273be7b2ffc7e75e98bfc91962572fb0c9ea8eca86a4c5",
+    "norm": "9b989cecead3b20309983b1446ac70f8ab2ff08209fb7cbce75585cfd70dd179",
+    "rotary": "c3f9cf52cf293ccc7967c495c70920fb139cdd45cdc89a3fe6fc41f7a634a70d",
+    "rotate": "fa87ea679f0d9c2bcdfa3805d0ce3f85daf101800268990b1296d6878a08999c",
+    "gate": "3ef4d2966bd188c56eb2b7a58ed3f8f43eca92f7d925cc98ddb80b7e9dffb75e",
+    "add": "9c02bdd3b7a50ea47cbc8ffa798d8f8f32edaddeb2199f76d4c76390a1c70907",
+    "attend": "8d276a6965e156c2811be9eac964691549ae0bedda62faa6269b2b14ba4abe1a",
+    "sampling": "08f93b44dab6a2e16c36e03779d48ac16e8fb46a31ce5cd1b31f33acb70aa042",
+    "model weights": "687798d40ae5e6a5b2f97a854eef2a7c0d39a0da2839eb66c339b800a98546df",
+    "model logits": "63c6e93246ba8fc6bacf275982f39887751cbf6cd4a6b38fdbe73893c29dbabb",
+}
+DEMO_OUTPUT = "298b5dc6e51d5295cf0720ba3a7eee7861810b97961a2f3a9acf7633bb746aa0"

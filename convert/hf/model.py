@@ -32,12 +32,32 @@ def _warn_unless_float32(dtype: Any) -> None:
 
 @contextmanager
 def _hidden_states(decoder: Decoder) -> Iterator[list[Tensor]]:
-    """Collects each block's input."""
+    """Collects each block's input, and then the decoder's output."""
     found: list[Tensor] = []
     with ExitStack() as hooks:
         for layer in decoder.layers:
             hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs: found.append(inputs[0])))
+        hooks.enter_context(decoder.register_forward_hook(lambda _, inputs, output: found.append(output)))
         yield found
+
+
+def _mask_and_positions(
+    tokens: Tensor, mask: Tensor | None, positions: Tensor | None, past: int
+) -> tuple[Tensor, Tensor]:
+    batch, length = tokens.shape[:2]
+    if mask is None:
+        mask = torch.ones(batch, past + length, dtype=torch.int64, device=tokens.device)
+    elif mask.shape != (batch, past + length):
+        if mask.ndim != 2 or mask.shape[0] != batch or mask.shape[1] < past + length:
+            raise BadInput(f"attention_mask has shape {list(mask.shape)}; it must be [{batch}, {past + length}]")
+        mask = mask[:, : past + length]  # a static cache's may cover its whole capacity
+    if positions is None:  # counted over real tokens, so that padding changes no bit
+        positions = (mask.bool().cumsum(1)[:, past:] - 1).clamp(min=0)
+    elif positions.shape != (batch, length):
+        if positions.shape not in ((length,), (1, length)):
+            raise BadInput(f"position_ids has shape {list(positions.shape)}; it must be [{batch}, {length}]")
+        positions = positions.expand(batch, length)
+    return mask, positions
 
 
 class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
@@ -119,7 +139,7 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         return QuantisedCache(len(self.model.layers), kv_heads, head_dim, self.device)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        with self._stepper.unchanged(self.model):
+        with self._stepper.unchanged(self.model, self.lm_head):
             return super().generate(*args, **kwargs)
 
     def _prepare_cache_for_generation(
@@ -136,28 +156,17 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         """For a static cache, `generate` would otherwise expand the mask to four dimensions."""
         return attention_mask
 
-    def _hidden(self, tokens: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Cache | None) -> Tensor:
-        batch, length = tokens.shape[:2]
-        past = 0 if cache is None else int(cache.get_seq_length())
-        if mask is None:
-            mask = torch.ones(batch, past + length, dtype=torch.bool, device=tokens.device)
-        elif mask.ndim != 2 or mask.shape[0] != batch or mask.shape[1] < past + length:
-            raise BadInput(f"attention_mask has shape {list(mask.shape)}; it must be [{batch}, {past + length}]")
-        mask = mask[:, : past + length].bool()
-        if positions is None:  # counted over real tokens, so that padding changes no bit
-            positions = (mask.cumsum(1)[:, past:] - 1).clamp(min=0)
-        elif positions.shape[-1] != length or positions.ndim > 2:
-            raise BadInput(f"position_ids has shape {list(positions.shape)}; it must be [{batch}, {length}]")
-        positions = positions.expand(batch, length)
-
+    def _logits(
+        self, tokens: Tensor, mask: Tensor, positions: Tensor, cache: Cache | None, keep: slice | Tensor
+    ) -> Tensor:
         if cache is None and not torch.compiler.is_compiling():
             cache = self.new_cache()
         if isinstance(cache, QuantisedCache):
-            return self._stepper(self.model, tokens, positions, mask, cache.store)
+            return self._stepper(self.model, self.lm_head, tokens, positions, mask, cache.store, keep)
         if isinstance(cache, QuantizedCache):
             raise BadInput("transformers' quantized cache would change the bits; the default cache is already int16")
         floats = None if cache is None else FloatCache(cache, head_shape(self.config)[0])
-        return self.model(tokens, positions, mask, floats, tokens.ndim == 3)
+        return self.lm_head(self.model(tokens, positions, mask, floats, tokens.ndim == 3)[:, keep])
 
     def forward(
         self,
@@ -187,21 +196,19 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         if cache is None and (self.config.use_cache if use_cache is None else use_cache):
             cache = DynamicCache(config=self.config) if torch.compiler.is_compiling() else self.new_cache()
 
-        states = None
+        past = 0 if cache is None else int(cache.get_seq_length())
+        mask, positions = _mask_and_positions(tokens, attention_mask, position_ids, past)
+        keep = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        fields: dict[str, Any] = {CACHE: cache}
         if output_hidden_states:
-            with _hidden_states(self.model) as inputs:
-                hidden = self._hidden(tokens, attention_mask, position_ids, cache)
-            states = (*inputs, hidden)
+            with _hidden_states(self.model) as states:
+                logits = self._logits(tokens, mask, positions, cache, keep)
+            fields["hidden_states"] = tuple(states)
         else:
-            hidden = self._hidden(tokens, attention_mask, position_ids, cache)
-        logits = self.lm_head(
-            hidden[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
-        )
-
-        fields: dict[str, Any] = {"logits": logits, CACHE: cache, "hidden_states": states}
+            logits = self._logits(tokens, mask, positions, cache, keep)
         if labels is not None:
             fields["loss"] = self.loss_function(
                 logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs
             )
-        output = CausalLMOutputWithPast(**fields)
+        output = CausalLMOutputWithPast(logits=logits, **fields)
         return output.to_tuple() if return_dict is False else output

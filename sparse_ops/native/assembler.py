@@ -6,10 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..backend import Value
-from ..cache import KEY_BLOCK
 from ..errors import BadInput
 from ..packed import Packed, slack, with_slack
 
@@ -30,11 +28,9 @@ def encode(op: Op, starts_stage: bool, sizes: tuple[int, ...], numbers: list[int
 
 
 def as_operand(x: Value, dtype: torch.dtype = torch.float32) -> Value:
-    return x.to(dtype).contiguous() if isinstance(x, Tensor) else x
-
-
-def mask_operand(mask: Value) -> Value:
-    return pad(mask.int(), (0, -mask.shape[1] % KEY_BLOCK)).contiguous() if isinstance(mask, Tensor) else mask
+    if not isinstance(x, Tensor) or (x.dtype == dtype and x.is_contiguous()):
+        return x
+    return x.to(dtype).contiguous()
 
 
 def _matrix_operands(m: Packed) -> list[Any]:

@@ -75,13 +75,20 @@ void store_keys(const Step& s, const Worker& w) {
 void attend(const Step& s, const Worker& w) {
     const Shape& shape = w.shape;
     const Index group = s.heads / s.kv_heads, rows = shape.length * group;  // rows that share a key head
-    const Index tiles = ceil_div(rows, QUERY_TILE);
+    const Index keys = shape.past + shape.length;
+    // Smaller tiles where whole ones would leave a thread idle.
+    const Index tile = std::clamp<Index>(shape.batch * s.kv_heads * rows / (2 * w.team.size), 1, QUERY_TILE);
+    const Index tiles = ceil_div(rows, tile);
+    int32_t* mask = reinterpret_cast<int32_t*>(w.own + attend_scratch(keys));
+    Index masked = -1;  // the sequence whose mask is there
     w.team.share_items(shape.batch * s.kv_heads * tiles, [&](Index task) {
         const Index sequence = task / tiles / s.kv_heads, kv_head = task / tiles % s.kv_heads;
-        const Index first = (tiles - 1 - task % tiles) * QUERY_TILE;  // the longest first
+        const Index first = (tiles - 1 - task % tiles) * tile;  // the longest first
         Queries queries;
-        queries.count = std::min(QUERY_TILE, rows - first);
-        queries.mask = s.mask + sequence * round_up(shape.past + shape.length, KEY_BLOCK);
+        queries.count = std::min(tile, rows - first);
+        queries.mask = mask;
+        if (std::exchange(masked, sequence) != sequence)
+            for (Index key = 0; key < keys; key++) mask[key] = s.mask[sequence * keys + key] != 0;
         for (Index r = 0; r < queries.count; r++) {
             const Index t = (first + r) / group, head = kv_head * group + (first + r) % group;
             const Index at = ((sequence * shape.length + t) * s.heads + head) * s.head_dim;

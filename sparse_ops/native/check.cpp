@@ -116,7 +116,7 @@ Step check(const Instruction& instruction, const Buffer* buffers, Index buffer_c
         require(s.heads % s.kv_heads == 0, "number of heads");
         s.x = activations(0, s.heads * s.head_dim);
         s.y = activations(1, s.heads * s.head_dim);
-        s.mask = in.array<int32_t>(4, shape.batch, round_up(shape.past + shape.length, KEY_BLOCK), "attention mask");
+        s.mask = in.array<int64_t>(4, shape.batch, shape.past + shape.length, "attention mask");
         break;
     default:
         s.width = in.size(0, MAX_WIDTH, "width");

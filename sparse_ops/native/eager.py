@@ -11,7 +11,7 @@ from torch import Tensor
 from ..cache import KVCache
 from ..errors import BadInput
 from . import _core  # type: ignore[attr-defined]
-from .assembler import Assembler, Op, as_operand, buffer, encode, mask_operand
+from .assembler import Assembler, Op, as_operand, buffer, encode
 
 Shape = tuple[int, int, int, int]  # batch, length, cached tokens, the cache's capacity
 PRODUCT_KERNELS = ("sparse rows", "sparse tiles", "dense rows", "dense tiles")  # `Used` in program.h
@@ -61,7 +61,7 @@ class Native(Assembler):
     def _attend(self, q: Tensor, mask: Tensor, cache: KVCache, layer: int) -> Tensor:
         y = q.new_empty(q.shape, dtype=torch.float32)
         sizes = (cache.head_dim, cache.kv_heads, layer, q.shape[2] // cache.head_dim)
-        operands = [as_operand(q), y, cache.integers, cache.scales, mask_operand(mask)]
+        operands = [as_operand(q), y, cache.integers, cache.scales, as_operand(mask, torch.int64)]
         self._run_one(Op.ATTEND, sizes, operands, (cache.batch, q.shape[1], mask.shape[1] - q.shape[1], cache.capacity))
         return y
 

@@ -9,8 +9,8 @@ constexpr Index PREFETCH_BYTES = 4096;
 struct Prefetch {
     uintptr_t place, pace;
 
-    INLINE Prefetch(const void* group, Index bytes, Index steps)
-        : place(uintptr_t(group) + greater(bytes, PREFETCH_BYTES)), pace(uint32_t(bytes) / uint32_t(steps) + 1) {}
+    INLINE Prefetch(const void* group, Index bytes, Index distance, Index steps)
+        : place(uintptr_t(group) + greater(bytes, distance)), pace(uint32_t(bytes) / uint32_t(steps) + 1) {}
 
     template <int LINES> INLINE void step() {
         UNROLL for (int line = 0; line < LINES; line++) __builtin_prefetch(reinterpret_cast<void*>(place + 64 * line));
@@ -85,11 +85,13 @@ template <class R> void row_groups(const Product& p, Index first_row, Index last
         R row[ROW_GROUP];
         UNROLL for (int r = 0; r < ROW_GROUP; r++) row[r] = R(m, first + lesser<Index>(r, rows - 1));
         const Index count = R::SPARSE ? m.row_offsets[first + rows] - m.row_offsets[first] : rows * m.columns;
-        RowGroup group{p, first, rows, Prefetch(row[0].values, count * sizeof(*R::values), passes * m.words),
-                       Prefetch(row[0].mask, ROW_GROUP * 8 * m.words, passes * ceil_div(m.columns, STRETCH))};
+        RowGroup group{p, first, rows, Prefetch(row[0].values, count * sizeof(*R::values), PREFETCH_BYTES, passes * m.words),
+                       Prefetch(row[0].mask, ROW_GROUP * 8 * m.words, PREFETCH_BYTES / 4, passes * ceil_div(m.columns, STRETCH))};
         if constexpr (R::NARROW)
             for (Index at = 0; at < ROW_GROUP * m.words * WORD / R::GROUP; at += 64)
-                __builtin_prefetch(row[0].multipliers + PREFETCH_BYTES + at);
+                __builtin_prefetch(row[0].multipliers + PREFETCH_BYTES / 8 + at);
+        if constexpr (R::SPARSE) __builtin_prefetch(m.row_offsets + first + 32);
+        __builtin_prefetch(m.scales + first + 32);
         for (Index token = 0; token < p.tokens; token += step)
             with_constant<ROW_TOKENS>(lesser(step, p.tokens - token),
                                       [&](auto tokens) { row_pass<tokens>(group, row, token); });

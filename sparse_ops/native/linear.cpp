@@ -6,55 +6,52 @@
 namespace samebits {
 namespace {
 
-constexpr Index TASK_BYTES = 256 << 10;  // long enough for the prefetchers, short enough to even out the threads
+constexpr Index TASK_BYTES = 32 << 10;
 
 Index value_bytes(const Matrix& m) { return m.multipliers ? 1 : 2; }
 
-Index rows_a_task(const Matrix& m, Index tasks, int threads) {
-    return round_up(ceil_div(m.rows, round_up(std::max<Index>(tasks, 1), threads)), 16);
+Index rows_a_task(const Step& s, int threads) {
+    const Matrix& m = s.matrix;
+    const Index tasks = s.layout == Layout::ROWS ? m.count * value_bytes(m) / TASK_BYTES + 1 : ceil_div(m.rows, TILE_ROWS);
+    return round_up(ceil_div(m.rows, round_up(tasks, threads)), 16);
 }
 
-Index row_task_rows(const Matrix& m, int threads) {
-    return rows_a_task(m, m.count * value_bytes(m) / TASK_BYTES, threads);
-}
-
-Index tile_task_rows(const Matrix& m, int threads) { return rows_a_task(m, ceil_div(m.rows, TILE_ROWS), threads); }
-
-// Pulls the start of a task's weights towards the core, a few lines a call.
-struct Prefetcher {
-    const char *values = nullptr, *end = nullptr, *mask = nullptr;
-    Index mask_step = 0;
-
+// Pulls the weights from one row on towards the core, a few lines a call. The kernels only fetch well ahead.
+class Prefetcher {
+public:
     Prefetcher(const Matrix& m, Index row) {
         if (row >= m.rows) return;
-        const Index first = m.mask ? std::min<size_t>(m.row_offsets[row], m.count) : row * m.columns;
-        values = static_cast<const char*>(m.values) + first * value_bytes(m);
-        end = values + std::min<Index>((m.count - first) * value_bytes(m), 64 << 10);
-        if (m.mask) mask = reinterpret_cast<const char*>(m.mask) + row * m.words * 8;
+        if (m.mask) mask = m.mask + row * m.words * 8;
         __builtin_prefetch(m.scales + row);
-    }
-
-    void operator()() {
-        if (values >= end) return;
-        for (int line = 0; line < 4; line++, values += 64) __builtin_prefetch(values, 0, 2);
-        if (mask) __builtin_prefetch(mask + mask_step++ * 64, 0, 2);
-    }
-
-    void start() {
+        const Index start = m.mask ? std::min<size_t>(m.row_offsets[row], m.count) : row * m.columns;
+        values = static_cast<const char*>(m.values) + start * value_bytes(m);
+        end = values + std::min<Index>((m.count - start) * value_bytes(m), 128 << 10);
         for (int i = 0; i < 16; i++) (*this)();
     }
+
+    bool operator()() {
+        if (values >= end) return false;
+        for (int line = 0; line < 4; line++, values += 64) __builtin_prefetch(values, 0, 2);
+        if (mask) __builtin_prefetch(mask, 0, 2), mask += 64;
+        return true;
+    }
+
+private:
+    const char *values = nullptr, *end = nullptr;
+    const uint8_t* mask = nullptr;
 };
 
 // Every thread quantises for itself: for a few tokens that is cheaper than a barrier.
 void by_rows(const Step& s, const Worker& w, Index tokens) {
     const Matrix& m = s.matrix;
-    const Index width = m.words * WORD, step = row_task_rows(m, w.team.size);
+    const Index width = m.words * WORD, step = rows_a_task(s, w.team.size);
     int16_t* x = reinterpret_cast<int16_t*>(w.own);
     float* scales = reinterpret_cast<float*>(x + tokens * width);
     if (!s.input_is_ready) w.kernels.pack_rows(s.x, tokens, m.columns, x, scales);
     const Product product{m, s.other, tokens, s.layout, x, scales, s.y};
+    Index following = -1;
     w.team.share(ceil_div(m.rows, step), [&](Index task) {
-        Prefetcher(m, task * step).start();
+        if (std::exchange(following, task + 1) != task) Prefetcher(m, task * step);
         w.kernels.row_product(product, task * step, std::min(m.rows, (task + 1) * step));
     });
 }
@@ -73,7 +70,7 @@ void by_tiles(const Step& s, const Worker& w, Index tokens) {
         });
         w.team.wait();
     }
-    const Index step = tile_task_rows(m, w.team.size), runs = ceil_div(m.rows, step);
+    const Index step = rows_a_task(s, w.team.size), runs = ceil_div(m.rows, step);
     w.team.share(runs * ceil_div(tokens, TILE_TOKENS), [&](Index task) {
         const Index first = task / runs * TILE_TOKENS, row = task % runs * step;
         const Product product{m, s.other, std::min(TILE_TOKENS, tokens - first), s.layout, x + first * width,
@@ -98,10 +95,8 @@ Scratch plan_linear(Step& s, const Step* previous, const Kernels& kernels, Index
 
 // Weights do not depend on the stage before, so memory need not stand idle at a barrier.
 void wait_for_linear(const Step& s, const Worker& w) {
-    const Index step = (s.layout == Layout::ROWS ? row_task_rows : tile_task_rows)(s.matrix, w.team.size);
-    Prefetcher prefetch(s.matrix, w.team.rank * step);
-    prefetch.start();
-    w.team.wait([&] { prefetch(); });
+    const Index step = rows_a_task(s, w.team.size);
+    w.team.wait(Prefetcher(s.matrix, step * w.team.first_task(ceil_div(s.matrix.rows, step), w.team.rank)));
 }
 
 void linear(const Step& s, const Worker& w) {

@@ -75,7 +75,8 @@ int run(const char* isa, int threads, const Instruction* code, Index instruction
             needs = plan_linear(s, i ? &steps.back() : nullptr, kernels, shape.batch * shape.length);
             used |= (s.matrix.mask ? SPARSE_ROWS : DENSE_ROWS) << (s.layout != Layout::ROWS);
         } else if (s.op == ATTEND) {
-            needs.own = attend_scratch(shape.past + shape.length);
+            const Index keys = round_up(shape.past + shape.length, KEY_BLOCK);
+            needs.own = attend_scratch(keys) + keys * sizeof(int32_t);
         }
         most = {std::max(most.own, round_up(needs.own, 128)), std::max(most.shared, needs.shared)};
         steps.push_back(s);
@@ -84,11 +85,10 @@ int run(const char* isa, int threads, const Instruction* code, Index instruction
     if (kept_scratch.size() < lines) kept_scratch = std::vector<CacheLine>(lines + lines / 8);
     char* scratch = reinterpret_cast<char*>(kept_scratch.data());
 
-    Barrier barrier;
-    std::vector<std::atomic<Index>> tickets(2 * instructions);
+    std::vector<Counter> counters(threads + 1);
 #pragma omp parallel num_threads(threads)
     {
-        Team team(omp_get_thread_num(), omp_get_num_threads(), barrier, tickets.data());
+        Team team(omp_get_thread_num(), omp_get_num_threads(), counters.data());
         const Worker worker{kernels, shape, team, scratch + team.rank * most.own, scratch + threads * most.own};
         for (const Step& step : steps) execute(step, worker);
     }

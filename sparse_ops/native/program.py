@@ -1,5 +1,7 @@
 """Records a module's operations once, so that the core can replay them all in one call."""
 
+import threading
+from array import array
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,11 +13,12 @@ from torch import Tensor
 
 from ..backend import Value, use_backend
 from ..cache import KVCache
-from .assembler import Assembler, Op, as_operand, buffer, encode, mask_operand
+from .assembler import Assembler, Op, as_operand, buffer, encode
 from .eager import Native
 
 # The buffers that change with each call come first in the table.
 TOKENS, POSITIONS, MASK, CACHE, CACHE_SCALES, OUTPUT, ARGUMENTS = range(7)
+KEPT_TOKENS = 64
 
 
 @dataclass(eq=False)
@@ -102,24 +105,29 @@ class Program:
             encode(step.op, start, step.sizes, [number(operand) for operand in step.operands])
             for step, start in zip(recorded, starts, strict=True)
         ]
+        self._kept = threading.local()
         self._code = np.array(code, dtype=np.int64)
         self._table = np.array([(0, 0)] * first_weight + [buffer(x) for x in self._weights], dtype=np.int64)
 
+    def _workspace(self, tokens: int) -> tuple[array, Tensor]:
+        """The table of buffers, and the scratch that it points to. A thread keeps a small one for its next step."""
+        if getattr(self._kept, "tokens", None) == tokens:
+            return self._kept.workspace
+        scratch, table = torch.empty(tokens * self._token_bytes, dtype=torch.uint8, device="cpu"), self._table.copy()
+        table[ARGUMENTS : ARGUMENTS + len(self._scratch)] = self._scratch * tokens + (scratch.data_ptr(), 0)
+        workspace = array("q", table.tobytes()), scratch
+        if tokens <= KEPT_TOKENS:
+            self._kept.tokens, self._kept.workspace = tokens, workspace
+        return workspace
+
     def __call__(self, native: Native, tokens: Tensor, positions: Tensor, mask: Tensor, cache: KVCache) -> Tensor:
+        # A step's weights have emptied the processor's caches, so each torch call here costs tens of microseconds.
         batch, length = positions.shape
         output = cache.scales.new_empty(batch, length, self.width)
-        scratch = output.new_empty(batch * length * self._token_bytes, dtype=torch.uint8)
-        tokens = as_operand(tokens, torch.float32 if tokens.is_floating_point() else torch.int64)
-        arguments = (
-            tokens,
-            as_operand(positions, torch.int64),
-            mask_operand(mask),
-            cache.integers,
-            cache.scales,
-            output,
-        )
-        table = self._table.copy()
-        table[:ARGUMENTS] = [buffer(x) for x in arguments]
-        table[ARGUMENTS : ARGUMENTS + len(self._scratch)] = self._scratch * (batch * length) + (scratch.data_ptr(), 0)
+        tokens = as_operand(tokens, torch.float32 if tokens.ndim == 3 else torch.int64)
+        positions, mask = as_operand(positions, torch.int64), as_operand(mask, torch.int64)
+        table, _scratch = self._workspace(batch * length)
+        arguments = (tokens, positions, mask, cache.integers, cache.scales, output)
+        table[: 2 * ARGUMENTS] = array("q", [field for x in arguments for field in buffer(x)])
         native.run(self._code, table, (batch, length, cache.length, cache.capacity))
         return output

@@ -22,7 +22,7 @@ struct Step {
     Index heads, kv_heads, head_dim;
     int16_t* cache;  // this layer's [batch][kv_heads][keys, values][capacity * padded head_dim]
     float* cache_scales;
-    const int32_t* mask;
+    const int64_t* mask;  // [batch][past + length]
 };
 
 struct Worker {

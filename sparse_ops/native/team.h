@@ -10,52 +10,68 @@
 
 namespace samebits {
 
-struct Barrier {
-    alignas(64) std::atomic<Index> arrivals{0};
+struct alignas(128) Counter {
+    std::atomic<uint64_t> value{0};
 };
 
 class Team {
 public:
     const int rank, size;
 
-    // `tickets` has a zeroed counter for each call of `share`.
-    Team(int rank, int size, Barrier& barrier, std::atomic<Index>* tickets)
-        : rank(rank), size(size), barrier(barrier), tickets(tickets) {}
+    // `counters` are zeroed: one for each thread's next task, and then one for the barrier.
+    Team(int rank, int size, Counter* counters) : rank(rank), size(size), counters(counters) {}
 
-    // Waits for all threads, calling `idle` meanwhile. OpenMP's barrier makes a system call each time.
-    template <class Idle> void wait(Idle idle) {
-        if (size == 1) return;
+    // Waits for all threads. `useful()` does a little work meanwhile, or returns false.
+    // OpenMP's own barrier makes a system call each time.
+    template <class Useful> void wait(Useful useful) {
+        std::atomic<uint64_t>& arrivals = counters[size].value;
         expected += size;
-        barrier.arrivals.fetch_add(1, std::memory_order_acq_rel);
-        for (int spins = 0; barrier.arrivals.load(std::memory_order_acquire) < expected; spins++) {
-            if (spins < 4096) idle();
-            else sched_yield();
-        }
+        arrivals.fetch_add(1, std::memory_order_acq_rel);
+        for (int spins = 0; arrivals.load(std::memory_order_acquire) < expected;)
+            if (!useful()) spins++ < 1000 ? relax() : void(sched_yield());
     }
 
-    void wait() { wait([] {}); }
+    void wait() {
+        wait([] { return false; });
+    }
 
-    // Runs each task once. A thread starts with the task of its own rank, then takes what is left.
+    Index first_task(Index tasks, int thread) const { return ceil_div(tasks * thread, size); }
+
+    // Runs each task once. A thread goes through its own run of them in order, which keeps its memory streams
+    // unbroken, and then helps any thread that is still in the same round.
     template <class F> void share(Index tasks, F f) {
-        std::atomic<Index>& ticket = *tickets++;
-        for (Index task = rank; task < tasks; task = size + ticket.fetch_add(1, std::memory_order_relaxed)) {
-            f(task);
-            if (tasks <= size) break;
+        if (tasks <= size) {
+            if (rank < tasks) f(rank);
+            return;
+        }
+        round += uint64_t(1) << 32;
+        counters[rank].value.store(round + first_task(tasks, rank), std::memory_order_relaxed);
+        for (int turn = 0; turn < size; turn++) {
+            const int owner = (rank + turn) % size;
+            std::atomic<uint64_t>& next = counters[owner].value;
+            const uint64_t end = first_task(tasks, owner + 1);
+            for (uint64_t seen; (seen = next.load(std::memory_order_relaxed)) - round < end;)
+                if (next.compare_exchange_weak(seen, seen + 1, std::memory_order_relaxed)) f(Index(seen - round));
         }
     }
 
-    // The same for many small items, in a few runs a thread.
+    // The same for many small items, in a few tasks a thread.
     template <class F> void share_items(Index items, F f) {
-        const Index step = ceil_div(items, 4 * size);
+        const Index step = ceil_div(items, 16 * size);
         share(ceil_div(items, step), [&](Index task) {
             for (Index item = task * step; item < items && item < (task + 1) * step; item++) f(item);
         });
     }
 
 private:
-    Barrier& barrier;
-    std::atomic<Index>* tickets;
-    Index expected = 0;
+    Counter* counters;
+    uint64_t expected = 0, round = 0;
+
+    static void relax() {
+#if defined(__x86_64__)
+        __builtin_ia32_pause();
+#endif
+    }
 };
 
 }  // namespace samebits

@@ -14,8 +14,9 @@ def _rows(timings: Sequence[Timing]) -> list[dict[str, Any]]:
     return [asdict(timing) | {"gigabytes_per_second": timing.gigabytes_per_second} for timing in timings]
 
 
-def write_json(path: Path, machine: dict[str, Any], timings: Sequence[Timing]) -> None:
-    path.write_text(json.dumps({"machine": machine, "timings": _rows(timings)}, indent=1) + "\n", encoding="utf-8")
+def write_json(path: Path, machine: dict[str, Any], timings: Sequence[Timing], memory: dict[str, Any] | None) -> None:
+    content = {"machine": machine, "timings": _rows(timings), "memory": memory}
+    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def _as_text(cell: Any) -> Any:

@@ -53,7 +53,7 @@ def _read_bytes(model: Any) -> int:
 
 
 def time_model(model: SamebitsForCausalLM, prompt_tokens: int, rounds: int, peers: set[str]) -> Iterator[Timing]:
-    """Decoding is held against llama.cpp at the same width of weight; prefill, against the fastest float peer."""
+    """llama.cpp runs at the same width of weight as the model: F16 for 16 bits, Q8_0 for 8."""
     ids, kind = (
         seeded_ids(model.config.vocab_size, prompt_tokens),
         "Q8_0" if model.lm_head.matrices()[0].bits == 8 else "F16",

@@ -1,8 +1,9 @@
 """Chooses what to time: a checkpoint, a folder of layers, or a named shape."""
 
 import os
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,7 @@ from ...convert.synthetic import SHAPES, seeded_layer, seeded_model
 from ...sparse_ops import BadInput, Native
 from ...sparse_ops.modules import Linear
 from . import llama_cpp
-from .layers import time_layers
-from .models import time_model
-from .timing import Timing, memory_bandwidth, processor
+from .timing import memory_bandwidth, processor
 
 
 def machine() -> dict[str, Any]:
@@ -27,12 +26,6 @@ def machine() -> dict[str, Any]:
         "torch": torch.__version__,
         "memory_gigabytes_per_second": round(memory_bandwidth(), 1),
     }
-
-
-def _one_of_each(layers: dict[str, Linear]) -> dict[str, Linear]:
-    """The first layer of each shape and kind."""
-    first = {(layer.m, layer.n, type(layer)): name for name, layer in reversed(layers.items())}
-    return {f"{name} {layer.m}×{layer.n}": layer for name, layer in layers.items() if name in first.values()}
 
 
 def _check_memory(settings: dict[str, Any], peers: set[str]) -> None:
@@ -46,53 +39,54 @@ def _check_memory(settings: dict[str, Any], peers: set[str]) -> None:
         )
 
 
-def default_peers() -> set[str]:
-    return {"transformers", "llama.cpp"} if llama_cpp.is_installed() else {"transformers"}
-
-
-def run_suite(
-    subject: str,
-    *,
-    only: str | None,
-    sparsity: float,
-    bits: int,
-    token_counts: Sequence[int],
-    prompt_tokens: int,
-    rounds: int,
-    peers: set[str],
-) -> Iterator[Timing]:
-    """`sparsity` (0 for no factors) and `bits` apply to a named shape."""
-    if "llama.cpp" in peers and not llama_cpp.is_installed():
+def choose_peers(asked: Sequence[str] | None) -> set[str]:
+    if asked is None:
+        return {"transformers", "llama.cpp"} if llama_cpp.is_installed() else {"transformers"}
+    if "llama.cpp" in asked and not llama_cpp.is_installed():
         raise BadInput("llama.cpp was asked for, but llama-cpp-python and gguf are not installed")
-    if not 0 <= sparsity < 1:
-        raise BadInput(f"the sparsity is {sparsity}; it must be from 0 up to, but not including, 1")
-    model: SamebitsForCausalLM | None = None
-    layers: dict[str, Linear] = {}
-    if Path(subject).exists():
-        loaded = load(Path(subject))
-        if isinstance(loaded, SamebitsForCausalLM):
-            model, layers = (
-                loaded,
-                {name: x for name, x in loaded.model.layers.named_modules() if isinstance(x, Linear)},
-            )
-            if only != "layers":
-                _check_memory(model.config.to_dict(), peers)
-        elif only == "model":
-            raise BadInput(f"{subject} holds single layers, not a whole model")
-        else:
-            layers = loaded if isinstance(loaded, dict) else {Path(subject).name: loaded}
-    elif subject in SHAPES:
-        if only != "layers":
-            _check_memory(SHAPES[subject], peers)
-            model = seeded_model(SHAPES[subject], sparsity or None, bits)
-        if only != "model":
-            names = {shape: name for name, shape in reversed(block_shapes(parse_config(SHAPES[subject])).items())}
-            layers = {
-                name: seeded_layer(*shape, sparsity or None, bits, name) for shape, name in reversed(names.items())
+    return set(asked)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A path, or a named shape with a `sparsity` (0 for no factors) and `bits`."""
+
+    name: str
+    sparsity: float
+    bits: int
+
+    def __post_init__(self) -> None:
+        if not Path(self.name).exists() and self.name not in SHAPES:
+            raise BadInput(f"{self.name} does not exist, and is not one of the shapes {', '.join(SHAPES)}")
+        if not 0 <= self.sparsity < 1:
+            raise BadInput(f"the sparsity is {self.sparsity}; it must be from 0 up to, but not including, 1")
+
+    @cached_property
+    def _loaded(self) -> Any:
+        return load(Path(self.name)) if Path(self.name).exists() else None
+
+    @property
+    def is_whole_model(self) -> bool:
+        return self._loaded is None or isinstance(self._loaded, SamebitsForCausalLM)
+
+    def model(self, peers: set[str]) -> SamebitsForCausalLM:
+        if not self.is_whole_model:
+            raise BadInput(f"{self.name} holds single layers, not a whole model")
+        _check_memory(SHAPES[self.name] if self._loaded is None else self._loaded.config.to_dict(), peers)
+        return (
+            seeded_model(SHAPES[self.name], self.sparsity or None, self.bits) if self._loaded is None else self._loaded
+        )
+
+    def layers(self) -> dict[str, Linear]:
+        """One of each shape."""
+        if self._loaded is None:
+            shapes = block_shapes(parse_config(SHAPES[self.name]))
+            found = {
+                name: seeded_layer(*shape, self.sparsity or None, self.bits, name) for name, shape in shapes.items()
             }
-    else:
-        raise BadInput(f"{subject} does not exist, and is not one of the shapes {', '.join(SHAPES)}")
-    return chain(
-        time_layers(_one_of_each(layers), token_counts, rounds) if only != "model" else (),
-        time_model(model, prompt_tokens, rounds, peers) if model is not None and only != "layers" else (),
-    )
+        elif self.is_whole_model:
+            found = {name: x for name, x in self._loaded.model.layers.named_modules() if isinstance(x, Linear)}
+        else:
+            found = self._loaded if isinstance(self._loaded, dict) else {Path(self.name).name: self._loaded}
+        first = {(layer.m, layer.n, type(layer)): name for name, layer in reversed(found.items())}
+        return {f"{name} {x.m}×{x.n}": x for name, x in found.items() if name in first.values()}
