@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -42,12 +43,9 @@ def _planes(matrix: Packed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 class Emitter:
-    """It is also the cache that the decoder sees."""
-
-    def __init__(self, model: SamebitsForCausalLM, store: Store) -> None:
+    def __init__(self, tensors: dict[str, Tensor], store: Store) -> None:
         self.graph, self.store = Graph(), store
-        self.head_dim = head_shape(model.config)[0]
-        self.names = {tensor.data_ptr(): name for name, tensor in named_tensors(model).items()}
+        self.names = {tensor.data_ptr(): name for name, tensor in tensors.items()}
         self.initializers: dict[str, TensorProto] = {}
         self.functions: dict[str, FunctionProto] = {}
         self.quantised: dict[Name, list[Name]] = {}
@@ -112,28 +110,39 @@ class Emitter:
     def add(self, a: Name, b: Name) -> Name:
         return self._call(functions.Residual, a, b)
 
-    def attend(self, layer: int, q: Name, k: Name, v: Name, mask: Name) -> Name:
-        q, k, v = (self._call(functions.Heads, x, [self.head_dim]) for x in (q, k, v))
-        k, v = (
-            self.graph.Concat(
-                Name(self.graph, f"past_key_values.{layer}.{kind}"), x, axis=2, outputs=[f"present.{layer}.{kind}"]
+    def attend(self, q: Name, k: Name, v: Name, mask: Name, head_dim: int, layer: int | None = None) -> Name:
+        q, k, v = (self._call(functions.Heads, x, [head_dim]) for x in (q, k, v))
+        if layer is not None:
+            k, v = (
+                self.graph.Concat(Name(self.graph, f"past_key_values.{name}"), x, axis=2, outputs=[f"present.{name}"])
+                for name, x in ((f"{layer}.key", k), (f"{layer}.value", v))
             )
-            for kind, x in (("key", k), ("value", v))
-        )
         return self._call(functions.Attend, q, k, v, mask)
 
 
+@dataclass(frozen=True)
+class GraphCache:
+    """The graph's `past_key_values` inputs and `present` outputs."""
+
+    emitter: Emitter
+    head_dim: int
+
+    def attend(self, layer: int, q: Name, k: Name, v: Name, mask: Name) -> Name:
+        return self.emitter.attend(q, k, v, mask, self.head_dim, layer)
+
+
 def build_onnx(model: SamebitsForCausalLM, store: Store) -> ModelProto:
-    emitter: Any = Emitter(model, store)
+    emitter: Any = Emitter(named_tensors(model), store)
+    head_dim, kv_heads = head_shape(model.config)
     ids, positions, mask = (Name(emitter.graph, name) for name in ("input_ids", "position_ids", "attention_mask"))
     with use_backend(emitter):
-        emitter.graph.Identity(model.lm_head(model.model(ids, positions, mask, emitter)), outputs=["logits"])
+        logits = model.lm_head(model.model(ids, positions, mask, GraphCache(emitter, head_dim)))
+    emitter.graph.Identity(logits, outputs=["logits"])
 
     def described(name: str, dtype: int, *shape: str | int) -> Any:
         return helper.make_tensor_value_info(name, dtype, ["batch_size", *shape])
 
     def caches(prefix: str, length: str) -> list[Any]:
-        head_dim, kv_heads = head_shape(model.config)
         names = (f"{prefix}.{i}.{kind}" for i in range(len(model.model.layers)) for kind in ("key", "value"))
         return [described(name, TensorProto.FLOAT, kv_heads, length, head_dim) for name in names]
 

@@ -1,0 +1,69 @@
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from helpers import SMALL, tiny
+from hypothesis import settings
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from samebits.convert import convert, export_onnx, load
+from samebits.convert.synthetic import write_sources
+from samebits.scripts.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+def write_tokenizer(folder):
+    """Its words are w0 to w63."""
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(64)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
+    tokenizer.chat_template = "w7 {{ messages[0].content }}{% if add_generation_prompt %} w8{% endif %}"
+    tokenizer.save_pretrained(folder)
+
+
+def make_files(folder, settings):
+    base, factors = write_sources(folder, settings)
+    write_tokenizer(base)
+    convert(base, factors, folder / "checkpoint")
+    export_onnx(load(folder / "checkpoint"), folder / "onnx")
+    return folder
+
+
+def paths(folder):
+    return SimpleNamespace(root=folder, **{name: folder / name for name in ("base", "factors", "checkpoint", "onnx")})
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """Wider than two blocks. Read only."""
+    return paths(make_files(tmp_path_factory.mktemp("small"), SMALL))
+
+
+@pytest.fixture(scope="session")
+def tiny_original(tmp_path_factory):
+    return make_files(tmp_path_factory.mktemp("tiny"), tiny())
+
+
+@pytest.fixture
+def files(tiny_original, tmp_path):
+    """A tiny model's sources, checkpoint and export, free to be damaged."""
+    return paths(shutil.copytree(tiny_original, tmp_path / "files"))
+
+
+@pytest.fixture
+def model(small):
+    return load(small.checkpoint)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*args):
+        capsys.readouterr()
+        status = main([str(arg) for arg in args])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return run

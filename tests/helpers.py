@@ -1,0 +1,53 @@
+import copy
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from samebits.convert.synthetic import SHAPES
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared"
+needs_shared = pytest.mark.skipif(not (SHARED / "fixtures").is_dir(), reason="../shared/fixtures is absent")
+
+SMALL = SHAPES["small"]
+TINY = SMALL | {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 4, "vocab_size": 64}
+
+
+def tiny(**changes):
+    return copy.deepcopy(TINY) | changes
+
+
+def assert_same(a, b):
+    """The same bytes: unlike `torch.equal`, this tells -0 from +0."""
+    assert (a.dtype, a.shape) == (b.dtype, b.shape)
+    differing = (a.contiguous().view(torch.int32) != b.contiguous().view(torch.int32)).nonzero()
+    assert not len(differing), (
+        f"{len(differing)} differ; first {a[*differing[0]].item()!r} and {b[*differing[0]].item()!r}"
+    )
+
+
+def relative_error(ours, true):
+    return float((ours.double() - true.double()).norm() / true.double().norm())
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(path, edit):
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    edit(tensors)
+    save_file(tensors, path)
+
+
+def flip_byte(path, place):
+    data = bytearray(path.read_bytes())
+    data[place] ^= 1
+    path.write_bytes(data)
+
+
+def listing(folder):
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
