@@ -90,7 +90,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
     manifest = hub.read_json(folder / MANIFEST).get("sha256")
     if not isinstance(manifest, dict) or not all(isinstance(digests, dict) for digests in manifest.values()):
         raise Damaged(f"{folder / MANIFEST}: it is damaged: it lists no shards")
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for shard, digests in manifest.items():
         with about(path := folder / Path(shard).name):
             try:

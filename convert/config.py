@@ -30,10 +30,9 @@ def parse_config(settings: dict[str, Any]) -> SamebitsConfig:
     """From the content of a config.json, ours or a Llama's."""
     dropped = ("model_type", "auto_map", "torch_dtype", "transformers_version", "_name_or_path")
     kept = {key: value for key, value in settings.items() if key not in dropped}
+    kept |= versions() | {"architectures": ["SamebitsForCausalLM"], "dtype": "float32"}
     try:
-        config = SamebitsConfig(
-            **copy.deepcopy(kept) | versions() | {"architectures": ["SamebitsForCausalLM"], "dtype": "float32"}
-        )
+        config = SamebitsConfig(**copy.deepcopy(kept))
     except Exception as error:  # transformers' validators have no common base class
         raise BadInput(f"the config is not valid: {' '.join(str(error).split())}") from error
     if config.hidden_act not in ("silu", "swish"):

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from dataclasses import replace
 
 from samebits.scripts.cli import OK, option, positive
 
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     given = {
         name: value for name in ("temperature", "top_k", "top_p", "seed") if (value := getattr(args, name)) is not None
     }
-    sampler = Sampler(**{"temperature": 1.0} | given) if given else Sampler()
+    sampler = replace(Sampler(temperature=1.0), **given) if given else Sampler()
     model, tokenizer = load_model(args.checkpoint), load_tokenizer(args.checkpoint)
     ids = prompt_ids(tokenizer, args.prompt, args.chat)
     streamer = TextStreamer(tokenizer, skip_prompt=args.chat, skip_special_tokens=True)

@@ -107,7 +107,7 @@ def onnx_logits(session: Any, ids: Tensor, mask: Tensor | None = None, cached: b
 
 
 def onnx_runners(path: Path) -> Iterator[Runner]:
-    sessions = []  # opened on first use, so that a failure to open is that run's failure
+    sessions: list[Any] = []  # opened on first use, so that a failure to open is that run's failure
 
     def run(ids: Tensor, cached: bool) -> tuple[Tensor, str]:
         if not sessions:

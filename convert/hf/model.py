@@ -143,10 +143,10 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
             return super().generate(*args, **kwargs)
 
     def _prepare_cache_for_generation(
-        self, config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+        self, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         given = model_kwargs.get(CACHE)
-        result = super()._prepare_cache_for_generation(config, model_kwargs, *args, **kwargs)
+        result = super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
         if given is None and type(model_kwargs.get(CACHE)) is DynamicCache:
             model_kwargs[CACHE] = self.new_cache()
         return result

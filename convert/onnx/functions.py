@@ -35,7 +35,7 @@ def _exp(g: Graph, x: Name) -> Name:
     k = g.Round(clamped * spec.LOG2_E)
     rest = (clamped - k * spec.LN2_HIGH) - k * spec.LN2_LOW
     # The clip changes nothing but a NaN's index, which would stop the session.
-    power = g.Gather(np.float32(spec.HALVINGS), g.Clip(g.Neg(k).to(np.int64), 0, len(spec.HALVINGS) - 1))
+    power = g.Gather(np.array(spec.HALVINGS, np.float32), g.Clip(g.Neg(k).to(np.int64), 0, len(spec.HALVINGS) - 1))
     return g.Where(x < spec.EXP_FLOOR, 0.0, _polynomial(rest, spec.EXP_TERMS, np.float32) * power)
 
 

@@ -28,7 +28,8 @@ class Contestant:
         self.copies = itertools.cycle([copy.deepcopy(weight) for _ in range(count)])
 
     def measure(self, x: Tensor) -> float:
-        x, seconds = x.to(self.dtype), []
+        x = x.to(self.dtype)
+        seconds: list[float] = []
         while sum(seconds) < TURN_SECONDS:
             seconds.append(clock(partial(self.apply, next(self.copies), x)))
         return statistics.median(seconds)
