@@ -1,13 +1,18 @@
 # Each target sets up .venv first. To choose a build of torch: make demo TORCH=torch==2.13.0
 PYTHON ?= python3
 TORCH ?= torch
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO := build/demo
 BIN := .venv/bin
 NATIVE := $(wildcard sparse_ops/native/*.cpp sparse_ops/native/*.h)
 
 .PHONY: demo test lint
 
 demo: .venv/installed
-	$(BIN)/samebits demo
+	$(BIN)/samebits compress --base_model $(MODEL) --blocks 4-6 --samples 16 --context 128 --output $(DEMO)/ckpt --overwrite
+	$(BIN)/samebits export $(DEMO)/ckpt --output $(DEMO)/onnx --overwrite
+	$(BIN)/samebits verify $(DEMO)/ckpt --onnx $(DEMO)/onnx --prompt "The capital of France is"
+	$(BIN)/samebits generate $(DEMO)/ckpt --chat --prompt "What is the capital of France?" --max_new_tokens 48
 
 test: .venv/installed
 	$(BIN)/pytest

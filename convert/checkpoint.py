@@ -17,7 +17,7 @@ from ..sparse_ops.errors import about
 from . import hub
 from .config import SamebitsConfig, check_versions, parse_config
 from .digest import tensor_digest
-from .staging import staged_folder
+from .staging import check_folder, staged_folder
 
 MANIFEST = "samebits.json"
 # Not transformers' own names, so that a stock Llama class finds no weights and fails, rather than start at random.
@@ -25,10 +25,15 @@ SHARD, SHARDS = "samebits-{:05}.safetensors", "samebits-*.safetensors"
 SHARD_BYTES = 2**29
 
 
-@contextmanager
-def staged_checkpoint(target: Path, overwrite: bool) -> Iterator[Path]:
+def check_target(target: Path, overwrite: bool) -> None:
     if any(target.glob("model*.safetensors")) or any(target.glob("pytorch_model*.bin")):
         raise BadInput(f"{target} already holds a model that is not a samebits checkpoint; choose another output")
+    check_folder(target, overwrite)
+
+
+@contextmanager
+def staged_checkpoint(target: Path, overwrite: bool) -> Iterator[Path]:
+    check_target(target, overwrite)
     with staged_folder(target, overwrite, ("config.json", MANIFEST, SHARDS)) as folder:
         yield folder
 

@@ -61,6 +61,10 @@ def from_base_settings(settings: dict[str, Any]) -> SamebitsConfig:
     return config
 
 
+def stock_config(config: SamebitsConfig) -> LlamaConfig:
+    return LlamaConfig.from_dict({key: value for key, value in config.to_dict().items() if key != "model_type"})
+
+
 def head_shape(config: SamebitsConfig) -> tuple[int, int]:
     """The size of a head, and the number of key heads."""
     return config.head_dim or 0, config.num_key_value_heads or 0

@@ -14,7 +14,7 @@ from .base import BaseModel
 from .checkpoint import staged_checkpoint, write_checkpoint
 from .config import linear_shapes
 from .layers import Progress, convert_layers
-from .legacy import find_factors, short_name
+from .legacy import BLOCK_FOLDERS, find_factors, short_name
 from .staging import staged_file, staged_folder
 
 
@@ -62,7 +62,7 @@ def convert(
                 tokenizer.save_pretrained(folder)
         if save_per_layer:
             target = _per_layer_folder(save_per_layer, tensors_path)
-            layers = outputs.enter_context(staged_folder(target, overwrite, ("[0-9]", "[0-9][0-9]", "[0-9][0-9][0-9]")))
+            layers = outputs.enter_context(staged_folder(target, overwrite, BLOCK_FOLDERS))
         if torch_pt_path:
             file = outputs.enter_context(staged_file(Path(torch_pt_path), overwrite))
         whole: dict[str, Tensor] = {}

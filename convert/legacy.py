@@ -14,6 +14,7 @@ from .pickles import read_pickle
 
 LAYER_LIKE = re.compile(r"(self_attn|mlp)\..*|.*_proj")
 COMPRESSED_COLUMNS = 2**15
+BLOCK_FOLDERS = ("[0-9]", "[0-9][0-9]", "[0-9][0-9][0-9]")
 
 
 def short_name(layer: str) -> str:
@@ -90,6 +91,16 @@ def _read_compressed(path: Path) -> tuple[Tensor, Tensor]:
         return _unpack(fields, "a", m, k, m), _unpack(fields, "b", k, n, int(fields["non_zero_rows"]))
     except (AttributeError, KeyError, TypeError) as error:
         raise BadInput(f"{path} is not a compressed SparsifiedLinear ({type(error).__name__}: {error})") from error
+
+
+def write_factors(folder: Path, a: Tensor, b: Tensor) -> None:
+    """In the legacy layout."""
+    folder.mkdir(parents=True)
+    for name, factor in (("a", a), ("b", b)):
+        with warnings.catch_warnings(), (folder / name).open("wb") as stream:
+            warnings.filterwarnings("ignore", "Sparse")
+            csr = factor.cpu().contiguous().to_sparse_csr()
+            torch.save(csr.clone(), stream)  # the columns are a view of storage that also holds the rows
 
 
 def read_factors(path: Path, m: int, n: int) -> DoubleSparseLegacy:

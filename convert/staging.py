@@ -59,6 +59,13 @@ def staged_file(target: Path, overwrite: bool) -> Iterator[Path]:
         (scratch / target.name).replace(target)
 
 
+def check_folder(target: Path, overwrite: bool) -> None:
+    if target.exists() and not target.is_dir():
+        raise BadInput(f"{target} is a file, but the output is a folder")
+    if target.exists() and not overwrite and any(not x.name.startswith(".samebits-partial-") for x in target.iterdir()):
+        raise _refusal(target)
+
+
 @contextmanager
 def staged_folder(target: Path, overwrite: bool, owned: tuple[str, ...]) -> Iterator[Path]:
     """Yields a folder to fill, and moves its content to `target` if nothing is raised.
@@ -66,10 +73,7 @@ def staged_folder(target: Path, overwrite: bool, owned: tuple[str, ...]) -> Iter
     `owned` are patterns for what an earlier output holds; the first matches the entry that makes it look complete,
     which leaves first and arrives last. Anything else in `target` stays, unless the new output has the same name.
     """
-    if target.exists() and not target.is_dir():
-        raise BadInput(f"{target} is a file, but the output is a folder")
-    if target.exists() and not overwrite and any(not x.name.startswith(".samebits-partial-") for x in target.iterdir()):
-        raise _refusal(target)
+    check_folder(target, overwrite)
     with _scratch_folder(target if target.exists() else target.parent) as scratch:
         new, old = scratch / "new", scratch / "old"
         new.mkdir()

@@ -25,7 +25,7 @@ from .config import (
     rotary,
 )
 from .hf import SamebitsForCausalLM
-from .legacy import short_name
+from .legacy import short_name, write_factors
 
 
 def _shape(hidden: int, inner: int, blocks: int, heads: int, kv_heads: int, vocab: int, tied: bool) -> dict[str, Any]:
@@ -109,8 +109,6 @@ def write_sources(folder: Path, settings: dict[str, Any]) -> tuple[Path, Path]:
         if has_bias(config, name):
             weights[f"{name}.bias"] = seeded.uniform((m,), f"{name}.bias")
         if name != next(reversed(shapes)):
-            (factors / short_name(name)).mkdir(parents=True)
-            torch.save(legacy.a.to_sparse_csr(), factors / short_name(name) / "a")
-            torch.save(legacy.b.to_sparse_csr(), factors / short_name(name) / "b")
+            write_factors(factors / short_name(name), legacy.a, legacy.b)
     save_file(weights, base / "model.safetensors", metadata={"format": "pt"})
     return base, factors

@@ -5,19 +5,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from rich.progress import Progress
-
-from samebits.scripts.cli import OK, console, option, overwrite_option, print_table
+from samebits.scripts.cli import OK, option, overwrite_option, print_table
+from samebits.scripts.progress import phases
 
 if TYPE_CHECKING:
-    from samebits.convert.layers import LayerReport
+    from samebits.convert.layers import LayerReport, Progress
+
+
+def bits_option(parser: argparse.ArgumentParser) -> None:
+    option(parser, "bits", type=int, choices=(16, 8), default=16, help="of each weight (default: 16)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(parser, "base_model", required=True, metavar="MODEL", help="a Llama's hub name or folder")
     option(parser, "tensors_path", metavar="DIR", help="the factors; without them every layer stays dense")
     option(parser, "output", metavar="CKPT", help="the checkpoint folder to write")
-    option(parser, "bits", type=int, choices=(16, 8), default=16, help="of each weight (default: 16)")
+    bits_option(parser)
     option(parser, "tensor_type", choices=("legacy", "compressed"), help="the factors' layout (default: detected)")
     option(parser, "save_per_layer", metavar="DIR", help="write a torch.save file for each sparse layer")
     option(parser, "torch_pt_path", metavar="FILE", help="write the whole model as one torch.save file")
@@ -38,27 +41,24 @@ def print_layers(reports: Sequence["LayerReport"]) -> None:
 
 
 @contextmanager
-def layer_progress() -> Iterator[Callable[["LayerReport", int], None]]:
-    """Shows a bar (in a log, a line for each tenth), and at the end the table of layers."""
+def layer_progress(silent: bool = False) -> Iterator[tuple[Callable[[str, float], None], "Progress"]]:
+    """Yields callbacks for phases and for converted layers, and at the end prints the table of layers."""
     reports: list[LayerReport] = []
-    errors = console(stderr=True)
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        task = bar.add_task("converting", total=None)
+    with phases(silent) as report_phase:
 
-        def advance(report: "LayerReport", total: int) -> None:
+        def report_layer(report: "LayerReport", total: int) -> None:
             reports.append(report)
-            bar.update(task, completed=len(reports), total=total)
-            if not errors.is_terminal and len(reports) % -(-total // 10) == 0:
-                errors.print(f"converted {len(reports)} of {total} layers")
+            report_phase("converting", len(reports) / total)
 
-        yield advance
-    print_layers(reports)
+        yield report_phase, report_layer
+    if reports:
+        print_layers(reports)
 
 
 def run(args: argparse.Namespace) -> int:
     from samebits.convert import convert
 
-    with layer_progress() as progress:
+    with layer_progress() as (_, progress):
         convert(
             args.base_model,
             args.tensors_path,

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
         checkpoint, onnx = Path(name, "checkpoint"), Path(name, "onnx")
         print("1. Convert a seeded Llama and its factors")
         base, factors = write_sources(Path(name), SHAPES["small"])
-        with layer_progress() as progress:
+        with layer_progress() as (_, progress):
             convert(base, factors, checkpoint, progress=progress)
         print("\n2. Load it and sample token ids")
         model = load(checkpoint)

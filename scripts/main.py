@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from samebits.scripts import bench, convert, demo, export, generate, selftest, verify
+from samebits.scripts import bench, compress, convert, demo, eval, export, generate, selftest, verify
 from samebits.scripts.cli import run_command
 
-COMMANDS = (convert, export, verify, generate, bench, selftest, demo)
+COMMANDS = (compress, convert, export, verify, generate, eval, bench, selftest, demo)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

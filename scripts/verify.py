@@ -46,8 +46,8 @@ def print_verdict(verdict: "Verdict") -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from samebits.convert.texts import read_text
     from samebits.verify import verify_checkpoint
-    from samebits.verify.inputs import read_text
 
     with status() as say:
         verdict = verify_checkpoint(

@@ -2,27 +2,20 @@
 
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from ..convert.hub import load_tokenizer
+from ..convert.texts import token_ids
 from ..sparse_ops import BadInput, seeded
 
 SEEDED_TOKENS = 48  # enough for the many-token kernels, and for more than one block of the cache
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{path} is not UTF-8 text: {error}") from error
-
-
 def tokenise(checkpoint: str | Path, text: str) -> Tensor:
-    ids = load_tokenizer(checkpoint)(text, verbose=False).input_ids
-    if not ids:
+    ids = token_ids(load_tokenizer(checkpoint), text)
+    if not len(ids):
         raise BadInput("the text is empty")
-    return torch.tensor([ids])
+    return ids[None]
 
 
 def seeded_ids(vocabulary: int, tokens: int = SEEDED_TOKENS, seed: int = 0) -> Tensor:

@@ -10,6 +10,7 @@ from samebits.convert import convert, load
 from samebits.convert.base import BaseModel
 from samebits.convert.conversion import locate_factors
 from samebits.convert.hub import load_tokenizer
+from samebits.convert.texts import read_text
 from samebits.verify import inputs, verify_checkpoint
 from samebits.verify.quality import agreement, stock_model
 
@@ -42,7 +43,7 @@ def test_smollm_has_one_hash(smollm):
 
 
 def test_smollm_is_close_to_stock(smollm):
-    text = inputs.read_text(SHARED / "data/wiki.test.raw")[:10000]
+    text = read_text(SHARED / "data/wiki.test.raw")[:10000]
     ids, base = inputs.tokenise(smollm / "16", text)[:, :1024], BaseModel.open(SMOLLM)
     assert ids[0].tolist() == load_tokenizer(SMOLLM)(text).input_ids[:1024]
     wide, narrow = (load(smollm / bits)(ids).logits for bits in ("16", "8"))

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaForCausalLM
 
 from ...convert import SamebitsForCausalLM
+from ...convert.config import stock_config
 from ...sparse_ops import Sampler, seeded
 from ..generation import generate
 from ..inputs import seeded_ids
@@ -34,7 +35,7 @@ def _through_generate(model: Any, ids: Tensor) -> tuple[float, float]:
 @torch.no_grad()
 def _stock(model: SamebitsForCausalLM) -> LlamaForCausalLM:
     """The same shape, with filler for weights."""
-    config = LlamaConfig.from_dict({key: value for key, value in model.config.to_dict().items() if key != "model_type"})
+    config = stock_config(model.config)
     with torch.device("meta"):
         stock = LlamaForCausalLM(config)
     stock.model.rotary_emb = type(stock.model.rotary_emb)(config)

@@ -1,0 +1,93 @@
+"""Stock transformers' blocks in float32, one at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
+
+from ..base import EMBEDDING, HEAD, BaseModel
+from ..config import stock_config
+from .floats import product
+
+BATCH_TOKENS = 2048
+
+
+class FloatLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        y = product(x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
+        return y if self.bias is None else y + self.bias
+
+
+class _Enough(Exception):
+    """Ends a forward pass once all that was wanted has been seen."""
+
+
+class FloatModel:
+    def __init__(self, base: BaseModel, device: torch.device) -> None:
+        self.base, self.device, self.config = base, device, stock_config(base.config)
+        self.config._attn_implementation = "sdpa"  # which is causal when it is given no mask
+        self.rotary = LlamaRotaryEmbedding(self.config).to(device)
+
+    def _weight(self, name: str, *shape: int) -> Tensor:
+        return self.base.weight(name, *shape).to(self.device, torch.float32)
+
+    def embed(self, ids: Tensor) -> list[Tensor]:
+        """In batches."""
+        table = self.base.weight(EMBEDDING, self.config.vocab_size, self.config.hidden_size)
+        return [table[batch].to(self.device, torch.float32) for batch in batches(ids)]
+
+    def block(self, index: int) -> nn.Module:
+        with torch.device("meta"):
+            block = LlamaDecoderLayer(self.config, index)
+        weights = {name: self._weight(f"model.layers.{index}.{name}", *x.shape) for name, x in block.named_parameters()}
+        block.load_state_dict(weights, assign=True)
+        for module in block.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = FloatLinear
+        return block.requires_grad_(False).eval()
+
+    def head(self) -> nn.Module:
+        """The last norm and `lm_head`."""
+        vocabulary, width = self.config.vocab_size, self.config.hidden_size
+        norm, linear = LlamaRMSNorm(width, self.config.rms_norm_eps), FloatLinear(width, vocabulary, False, "meta")
+        norm.weight = nn.Parameter(self._weight("model.norm.weight", width))
+        linear.weight = nn.Parameter(
+            self._weight(EMBEDDING if self.config.tie_word_embeddings else HEAD, vocabulary, width)
+        )
+        return nn.Sequential(norm, linear).requires_grad_(False)
+
+    def run(self, block: nn.Module, x: Tensor) -> Tensor:
+        return block(x, position_embeddings=self.rotary(x, torch.arange(x.shape[1], device=self.device)[None]))
+
+    def tap(self, block: nn.Module, x: Tensor, points: Sequence[str]) -> list[Tensor]:
+        """Runs the block only as far as `points`, and gives the values there as [tokens, width]."""
+        with watching(block, points, stop=True) as seen, suppress(_Enough):
+            self.run(block, x)
+        return [seen[point].flatten(0, 1) for point in points]
+
+
+@contextmanager
+def watching(block: nn.Module, points: Sequence[str], stop: bool = False) -> Iterator[dict[str, Tensor]]:
+    """A point is `name` for a submodule's output, and `>name` for its input. The block's own name is empty."""
+    seen: dict[str, Tensor] = {}
+
+    def note(point: str, value: Any) -> None:
+        seen[point] = value
+        if stop and len(seen) == len(set(points)):
+            raise _Enough
+
+    with ExitStack() as hooks:
+        for point in set(points):
+            module = block.get_submodule(point.removeprefix(">"))
+            if point.startswith(">"):
+                hooks.enter_context(module.register_forward_pre_hook(lambda _, x, at=point: note(at, x[0])))
+            else:
+                hooks.enter_context(module.register_forward_hook(lambda _, x, y, at=point: note(at, y)))
+        yield seen
+
+
+def batches(ids: Tensor) -> tuple[Tensor, ...]:
+    return ids.split(max(1, BATCH_TOKENS // ids.shape[1])) if len(ids) else ()

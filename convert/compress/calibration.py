@@ -1,0 +1,43 @@
+"""Calibration tokens: from a file, or written by the model itself."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...sparse_ops import BadInput, Sampler, seeded
+from ..base import BaseModel
+from ..hf import build_model
+from ..hub import load_tokenizer
+from ..texts import read_documents, token_ids
+from .settings import Settings
+
+BATCH = 32
+
+
+def from_file(base_model: str | Path, path: Path, settings: Settings) -> Tensor:
+    ids = token_ids(load_tokenizer(base_model), read_documents(path))
+    if (enough := len(ids) // settings.context) < settings.samples:
+        raise BadInput(
+            f"{path} has enough text for {enough} samples of {settings.context} tokens, not {settings.samples}; "
+            "give more text, or lower --samples or --context"
+        )
+    return ids[: settings.samples * settings.context].view(settings.samples, -1)
+
+
+def self_written(base: BaseModel, settings: Settings, advance: Callable[[float], None]) -> Tensor:
+    """Each sample starts with a random token. The exact 8-bit model writes the rest, so any machine gets the same."""
+    model, start = build_model(base, None, bits=8), base.config.bos_token_id
+    samples = seeded.integers((settings.samples, settings.context), base.config.vocab_size, settings.seed)
+    if start is not None:
+        samples[:, 0] = start
+    for first in range(0, settings.samples, BATCH):
+        batch, cache = samples[first : first + BATCH], model.new_cache()
+        for place in range(1, settings.context):
+            logits = model(batch[:, place - 1 : place], cache=cache).logits[:, 0]
+            if place > 1 or start is None:
+                sampler, step = Sampler(temperature=1, seed=settings.seed), place * settings.samples + first
+                batch[:, place] = torch.tensor([sampler(row, step + i) for i, row in enumerate(logits)])
+            advance((first + len(batch) * (place + 1) / settings.context) / settings.samples)
+    return samples

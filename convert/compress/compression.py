@@ -1,0 +1,126 @@
+"""A whole compression: calibrate, plan, fit block by block, and convert."""
+
+import copy
+import hashlib
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...sparse_ops import BadInput
+from ..base import BaseModel
+from ..checkpoint import check_target
+from ..config import block_shapes
+from ..conversion import convert
+from ..digest import tensor_digest
+from ..layers import Progress
+from ..legacy import BLOCK_FOLDERS
+from ..staging import check_folder, staged_folder
+from . import calibration
+from .blocks import FloatModel
+from .fitting import Fitter, Streams, install
+from .plan import Plan, even_plan, weighted_plan
+from .ranks import Ranks, join_ranks
+from .sensitivity import second_moments
+from .settings import Settings
+from .workspace import Workspace
+
+SENSITIVITY_TOKENS = 8192  # enough for a diagonal
+
+Phases = Callable[[str, float], None]  # a phase's name, and how much of it is done, from 0 to 1
+
+
+def _job(base: BaseModel, settings: Settings, ids: Tensor | None) -> dict[str, Any]:
+    weights = hashlib.sha256(base.config.to_json_string().encode())
+    for name in sorted(base.readers):
+        weights.update(tensor_digest(base.readers[name]()).encode())
+    return asdict(settings) | {"base model": weights.hexdigest(), "calibration": ids is not None and tensor_digest(ids)}
+
+
+def _plan(model: FloatModel, settings: Settings, ids: Tensor, work: Workspace, ranks: Ranks, phases: Phases) -> Plan:
+    blocks = settings.chosen_blocks(model.config.num_hidden_layers)
+    block = block_shapes(model.base.config)
+    shapes = {f"model.layers.{index}.{name}": shape for index in blocks for name, shape in block.items()}
+    if settings.published:
+        return even_plan(shapes, 1 - settings.sparsity)
+    moments = ranks.from_first(partial(work.saved, "moments.pt"))
+    if moments is None:
+        some = ids[:: max(1, ids.numel() // SENSITIVITY_TOKENS)][ranks.rank :: ranks.size]
+        moments = second_moments(model, some, blocks, work.folder, partial(phases, "weighing the layers"))
+        moments = {name: ranks.add_up(total) for name, total in moments.items()}
+        ranks.from_first(partial(work.kept, "moments.pt", lambda: moments))
+    return ranks.from_first(partial(weighted_plan, model.base, shapes, moments, 1 - settings.sparsity))
+
+
+def _fit_blocks(fitter: Fitter, blocks: list[int], ids: Tensor, work: Workspace, phases: Phases) -> None:
+    model, ranks = fitter.model, fitter.ranks
+    inputs = model.embed(ids[ranks.rank :: ranks.size])
+    streams, fitted = Streams(inputs, [] if fitter.published else inputs), 0
+    remaining = ranks.from_first(lambda: [index for index in blocks if not work.has_block(index)])
+    phase = (
+        "compressing" if remaining == blocks else f"compressing, resumed after {len(blocks) - len(remaining)} blocks"
+    )
+    for index in range(max(remaining, default=-1) + 1):
+        dense = model.block(index)
+        block = copy.deepcopy(dense)
+        if index in remaining:
+            phases(phase, fitted / len(remaining))
+            factors = fitter.fit_block(index, block, dense, streams)
+            ranks.from_first(partial(work.write_block, index, factors))
+            fitted += 1
+        elif index in blocks:
+            install(block, ranks.from_first(partial(work.read_block, index, block_shapes(model.base.config))))
+        streams = Streams([model.run(block, x) for x in streams.ours], [model.run(dense, x) for x in streams.dense])
+    phases(phase, 1)
+
+
+@torch.no_grad()
+def compress(
+    base_model: str | Path,
+    output: str | Path,
+    settings: Settings | None = None,
+    *,
+    calibration_file: str | Path | None = None,
+    bits: int = 16,
+    save_legacy: str | Path | None = None,
+    device: str | None = None,
+    overwrite: bool = False,
+    phases: Phases = lambda phase, done: None,
+    progress: Progress | None = None,
+) -> None:
+    """Writes a checkpoint. Until then its work is in `OUTPUT.partial`, from which the same call goes on."""
+    settings, work = settings or Settings(), Workspace(Path(output))
+
+    def start() -> Tensor:
+        check_target(Path(output), overwrite)
+        if save_legacy:
+            check_folder(Path(save_legacy), overwrite)
+            if Path(save_legacy).resolve().is_relative_to(Path(output).resolve()):
+                raise BadInput("--save_legacy must be a folder outside the output")
+        given = calibration.from_file(base_model, Path(calibration_file), settings) if calibration_file else None
+        work.open(_job(base, settings, given), overwrite)
+        write = partial(calibration.self_written, base, settings, partial(phases, "writing calibration text"))
+        return work.kept("tokens.pt", write).clone() if given is None else given
+
+    def finish() -> None:
+        with ExitStack() as outputs:
+            if save_legacy:
+                folder = outputs.enter_context(staged_folder(Path(save_legacy), overwrite, BLOCK_FOLDERS))
+                shutil.copytree(work.factors, folder, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
+            convert(base_model, work.factors, output, bits=bits, overwrite=overwrite, progress=progress)
+        work.remove()
+
+    with join_ranks(device) as ranks:
+        base = BaseModel.open(base_model)
+        blocks, model = settings.chosen_blocks(base.config.num_hidden_layers), FloatModel(base, ranks.device)
+        ids = ranks.from_first(start)
+        work.folder.mkdir(parents=True, exist_ok=True)  # on a rank with a disk of its own
+        plan = _plan(model, settings, ids, work, ranks, phases)
+        _fit_blocks(Fitter(model, plan, ranks, settings.published), blocks, ids, work, phases)
+        ranks.from_first(finish)

@@ -1,0 +1,24 @@
+"""The two primitives that factorising spends its time in."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` of two matrices. As a 1×1 convolution it runs on oneDNN, where `matmul` would run on MKL,
+    which leaves the wide vectors of AMD's processors unused."""
+    if not x.is_cpu:
+        return x @ weight.T
+    image = x.contiguous()[None, None].permute(0, 3, 1, 2)
+    return torch.conv2d(image, weight.contiguous()[:, :, None, None]).permute(0, 2, 3, 1)[0, 0]
+
+
+def largest(x: Tensor, count: int) -> Tensor:
+    """1 at the `count` largest magnitudes and 0 elsewhere; fewer where they tie. It selects rather than sorts."""
+    sizes, dropped = x.abs(), x.numel() - count
+    if dropped <= 0:
+        return torch.ones_like(x)
+    if x.is_cpu:
+        return sizes.gt_(float(np.partition(sizes.numpy().ravel("K"), dropped - 1)[dropped - 1]))
+    return sizes.gt_(sizes.flatten().kthvalue(dropped).values)

@@ -1,0 +1,42 @@
+"""Measure a checkpoint's perplexity on a text."""
+
+import argparse
+import json
+from dataclasses import asdict
+from functools import partial
+
+from samebits.scripts.cli import OK, option, positive
+from samebits.scripts.progress import phases
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CKPT")
+    option(parser, "text", required=True, metavar="FILE", help="UTF-8 text or .jsonl")
+    option(parser, "context", type=positive, default=512, metavar="N", help="tokens in a window (default: 512)")
+    option(parser, "windows", type=positive, metavar="N", help="use only the first N (default: all)")
+    option(parser, "base_model", metavar="MODEL", help="also compare with this model in stock float32")
+    option(parser, "json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    from samebits.verify.evaluation import evaluate
+
+    with phases() as report:
+        advance = partial(report, "evaluating")
+        x = evaluate(
+            args.checkpoint,
+            args.text,
+            context=args.context,
+            windows=args.windows,
+            base_model=args.base_model,
+            advance=advance,
+        )
+    if args.json:
+        print(json.dumps(asdict(x), indent=1))
+        return OK
+    print(
+        f"perplexity {x.perplexity:.3f} on {x.windows} separate windows of {x.context} tokens ({x.tokens:,} predicted)"
+    )
+    if args.base_model:
+        print(f"base model {x.base_perplexity:.3f}; mean KL {x.mean_kl:.3g}; top-1 agreement {x.top1_agreement:.1%}")
+    return OK
