@@ -51,9 +51,13 @@ def _shards(groups: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
 
 
 def write_checkpoint(
-    folder: Path, config: SamebitsConfig, generation: GenerationConfig | None, groups: Iterable[dict[str, Tensor]]
+    folder: Path,
+    config: SamebitsConfig,
+    generation: GenerationConfig | None,
+    groups: Iterable[dict[str, Tensor]],
+    errors: dict[str, float],
 ) -> None:
-    """Fills an empty folder, holding a shard of `groups` at a time."""
+    """Fills an empty folder, holding a shard of `groups` at a time. `errors` is read once `groups` has ended."""
     (folder / "config.json").write_text(config.to_json_string(), encoding="utf-8")
     if generation is not None:
         (folder / "generation_config.json").write_text(generation.to_json_string(), encoding="utf-8")
@@ -66,7 +70,14 @@ def write_checkpoint(
             raise OSError(f"cannot write {path.name}: {error}") from error
         shutil.copymode(folder / "config.json", path)  # safetensors leaves it readable only by its owner
         manifest[path.name] = {name: tensor_digest(tensor) for name, tensor in shard.items()}
-    (folder / MANIFEST).write_text(json.dumps({"sha256": manifest}, indent=1, sort_keys=True) + "\n", encoding="utf-8")
+    content = json.dumps({"sha256": manifest, "errors": errors}, indent=1, sort_keys=True)
+    (folder / MANIFEST).write_text(content + "\n", encoding="utf-8")
+
+
+def recorded_errors(checkpoint: Path) -> dict[str, float]:
+    """Each layer's error against its base weight, if the checkpoint came straight from a conversion."""
+    errors = hub.read_json(checkpoint / MANIFEST).get("errors") if (checkpoint / MANIFEST).exists() else None
+    return {name: x for name, x in errors.items() if isinstance(x, float)} if isinstance(errors, dict) else {}
 
 
 def stored_config(settings: dict[str, Any]) -> SamebitsConfig:

@@ -13,7 +13,7 @@ from .assemble import named_tensors
 from .base import BaseModel
 from .checkpoint import staged_checkpoint, write_checkpoint
 from .config import linear_shapes
-from .layers import Progress, convert_layers
+from .layers import LayerReport, Progress, convert_layers
 from .legacy import BLOCK_FOLDERS, find_factors, short_name
 from .staging import staged_file, staged_folder
 
@@ -66,9 +66,15 @@ def convert(
         if torch_pt_path:
             file = outputs.enter_context(staged_file(Path(torch_pt_path), overwrite))
         whole: dict[str, Tensor] = {}
+        errors: dict[str, float] = {}
+
+        def note(report: LayerReport, total: int) -> None:
+            errors[report.name] = float(f"{report.error:.3g}")
+            if progress:
+                progress(report, total)
 
         def groups() -> Iterator[dict[str, Tensor]]:
-            for name, module in convert_layers(base, factors, bits, progress):
+            for name, module in convert_layers(base, factors, bits, note):
                 if layers and isinstance(module, SparsifiedLinear):
                     artifacts.save_layer(layers / short_name(name), module)
                 if file:
@@ -76,7 +82,7 @@ def convert(
                 yield named_tensors(module, name)
 
         if folder:
-            write_checkpoint(folder, base.config, base.generation_config, groups())
+            write_checkpoint(folder, base.config, base.generation_config, groups(), errors)
         else:
             for _ in groups():
                 pass

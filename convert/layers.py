@@ -25,7 +25,7 @@ class LayerReport:
     k: int | None  # None for a dense layer
     density: float
     bytes: int
-    error: float  # ‖W − converted‖ / ‖W‖
+    error: float | None  # ‖W − converted‖ / ‖W‖, where it is known
 
 
 Progress = Callable[[LayerReport, int], None]  # a finished layer, and how many there are in all

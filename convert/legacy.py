@@ -28,11 +28,12 @@ def layer_name(short: str) -> str:
 
 
 def _entries(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
+    entries = (entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
+    return sorted(entries, key=lambda entry: entry.name.zfill(6) if entry.name.isdigit() else entry.name)
 
 
-def find_factors(root: Path, layers: Collection[str], tensor_type: str | None = None) -> dict[str, Path]:
-    """Each layer's folder (legacy) or file (compressed). What looks like factors but fits no layer is an error."""
+def find_factors(root: Path, layers: Collection[str] | None, tensor_type: str | None = None) -> dict[str, Path]:
+    """Each layer's folder (legacy) or file (compressed). What looks like one but is not in `layers` is an error."""
     if not root.is_dir():
         raise BadInput(f"{root} is not a folder" if root.exists() else f"{root} does not exist")
     folders = [entry for entry in _entries(root) if entry.is_dir()]
@@ -42,11 +43,15 @@ def find_factors(root: Path, layers: Collection[str], tensor_type: str | None = 
     found = {}
     for entry in (entry for block in folders for entry in _entries(block)):
         short, kind = f"{entry.parent.name}/{entry.name}", "legacy" if entry.is_dir() else "compressed"
-        if layer_name(short) in layers:
+        if (
+            (entry.parent.name.isdigit() and LAYER_LIKE.fullmatch(entry.name))
+            if layers is None
+            else layer_name(short) in layers
+        ):
             if tensor_type not in (None, kind):
                 raise BadInput(f"{short}: it is in the {kind} layout, but --tensor_type is {tensor_type}")
             found[layer_name(short)] = entry
-        elif LAYER_LIKE.fullmatch(entry.name) or (entry.is_dir() and entry.parent.name.isdigit()):
+        elif layers and (LAYER_LIKE.fullmatch(entry.name) or (entry.is_dir() and entry.parent.name.isdigit())):
             names = [short_name(layer) for layer in layers]
             raise BadInput(f"{short}: it matches no layer of the model, whose layers are {names[0]} to {names[-1]}")
     if not found:
@@ -103,7 +108,7 @@ def write_factors(folder: Path, a: Tensor, b: Tensor) -> None:
             torch.save(csr.clone(), stream)  # the columns are a view of storage that also holds the rows
 
 
-def read_factors(path: Path, m: int, n: int) -> DoubleSparseLegacy:
-    """The factors of a layer that is m×n."""
+def read_factors(path: Path, m: int | None = None, n: int | None = None) -> DoubleSparseLegacy:
+    """The factors of a layer that is m×n, or of whatever shape they make."""
     a, b = (_read_factor(path, "a"), _read_factor(path, "b")) if path.is_dir() else _read_compressed(path)
-    return DoubleSparseLegacy(m=m, n=n, k=a.shape[1], a=a, b=b)
+    return DoubleSparseLegacy(m=m or a.shape[0], n=n or b.shape[1], k=a.shape[1], a=a, b=b)

@@ -48,7 +48,7 @@ def _refusal(target: Path) -> BadInput:
 
 @contextmanager
 def staged_file(target: Path, overwrite: bool) -> Iterator[Path]:
-    """Yields a path to write, and moves it to `target` if nothing is raised."""
+    """Yields a path, and if that is written and nothing is raised, moves it to `target`."""
     if target.is_dir():
         raise BadInput(f"{target} is a folder, but the output is a file")
     if target.exists() and not overwrite:
@@ -56,7 +56,8 @@ def staged_file(target: Path, overwrite: bool) -> Iterator[Path]:
     with _scratch_folder(target.parent) as scratch:
         yield scratch / target.name
         _sync(scratch)
-        (scratch / target.name).replace(target)
+        if (scratch / target.name).exists():
+            (scratch / target.name).replace(target)
 
 
 def check_folder(target: Path, overwrite: bool) -> None:

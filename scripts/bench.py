@@ -3,23 +3,22 @@
 import argparse
 from contextlib import ExitStack
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from samebits.scripts.cli import OK, option, overwrite_option, positive, print_table, status
+from samebits.scripts.cli import (
+    OK,
+    option,
+    overwrite_option,
+    positive,
+    print_table,
+    staged_outputs,
+    status,
+    with_suffix,
+)
 
 if TYPE_CHECKING:
     from samebits.convert import SamebitsForCausalLM
     from samebits.verify.bench.timing import Timing
-
-
-def _with_suffix(*suffixes: str) -> object:
-    def parse(text: str) -> Path:
-        if Path(text).suffix not in suffixes:
-            raise argparse.ArgumentTypeError(f"{text} must end in {' or '.join(suffixes)}")
-        return Path(text)
-
-    return parse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(parser, "contexts", type=positive, nargs="+", metavar="N", help="also measure memory at these lengths")
     option(parser, "rounds", type=positive, default=5, metavar="N", help="to take the median of (default: 5)")
     option(parser, "threads", type=positive, metavar="N", help="default: torch's")
-    option(parser, "output", type=_with_suffix(".csv", ".json"), metavar="FILE", help="write the rows: .csv or .json")
-    option(parser, "plot", type=_with_suffix(".png", ".svg", ".pdf"), metavar="FILE", help="draw them")
+    option(parser, "output", type=with_suffix(".csv", ".json"), metavar="FILE", help="write the rows: .csv or .json")
+    option(parser, "plot", type=with_suffix(".png", ".svg", ".pdf"), metavar="FILE", help="draw them")
     overwrite_option(parser)
 
 
@@ -61,13 +60,12 @@ def _memory(model: "SamebitsForCausalLM", contexts: list[int]) -> dict[str, Any]
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from samebits.convert.staging import staged_file
     from samebits.verify.bench import files, layers, models, suite
 
     torch.set_num_threads(args.threads or torch.get_num_threads())
     subject, peers = suite.Subject(args.subject, args.sparsity, args.bits), suite.choose_peers(args.peers)
     with ExitStack() as stack:
-        output, plot = (x and stack.enter_context(staged_file(x, args.overwrite)) for x in (args.output, args.plot))
+        output, plot = staged_outputs(stack, args.overwrite, args.output, args.plot)
         with status() as say:
             machine, model, timings = suite.machine(), None, []
             if args.only == "model" or args.contexts or (args.only is None and subject.is_whole_model):

@@ -5,7 +5,8 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -33,6 +34,22 @@ def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not 1 or more")
     return int(text)
+
+
+def with_suffix(*suffixes: str) -> Callable[[str], Path]:
+    def parse(text: str) -> Path:
+        if Path(text).suffix not in suffixes:
+            raise argparse.ArgumentTypeError(f"{text} must end in {' or '.join(suffixes)}")
+        return Path(text)
+
+    return parse
+
+
+def staged_outputs(stack: ExitStack, overwrite: bool, *targets: Path | None) -> list[Path | None]:
+    """Paths to write, which become the targets when the stack closes. A target in the way is an error at once."""
+    from samebits.convert.staging import staged_file
+
+    return [target and stack.enter_context(staged_file(target, overwrite)) for target in targets]
 
 
 def print_table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> None:

@@ -32,7 +32,14 @@ def print_layers(reports: Sequence["LayerReport"]) -> None:
 
     def row(x: "LayerReport") -> list[str]:
         inner = "dense" if x.k is None else str(x.k)
-        return [short_name(x.name), f"{x.m}×{x.n}", inner, f"{x.density:.1%}", f"{x.bytes:,}", f"{x.error:.3g}"]
+        return [
+            short_name(x.name),
+            f"{x.m}×{x.n}",
+            inner,
+            f"{x.density:.1%}",
+            f"{x.bytes:,}",
+            "" if x.error is None else f"{x.error:.3g}",
+        ]
 
     print_table(["layer", ">shape", ">k", ">density", ">bytes", ">error"], map(row, reports))
     size, weights = sum(x.bytes for x in reports), sum(x.m * x.n for x in reports)

@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from samebits.scripts import bench, compress, convert, demo, eval, export, generate, selftest, verify
+from samebits.scripts import bench, compress, convert, demo, eval, export, generate, inspect_files, selftest, verify
 from samebits.scripts.cli import run_command
 
-COMMANDS = (compress, convert, export, verify, generate, eval, bench, selftest, demo)
+COMMANDS = (compress, convert, export, verify, generate, eval, bench, inspect_files, selftest, demo)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:
         own = commands.add_parser(
-            command.__name__.rpartition(".")[2], help=command.__doc__, description=command.__doc__
+            command.__name__.rpartition(".")[2].partition("_")[0], help=command.__doc__, description=command.__doc__
         )
         command.add_arguments(own)
         own.set_defaults(run=command.run)

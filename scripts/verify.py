@@ -2,11 +2,22 @@
 
 import argparse
 import json
-from dataclasses import asdict
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from samebits.scripts.cli import DIFFERENT, OK, option, positive, print_table, status
+from samebits.scripts.cli import (
+    DIFFERENT,
+    OK,
+    option,
+    overwrite_option,
+    positive,
+    print_table,
+    staged_outputs,
+    status,
+    with_suffix,
+)
 
 if TYPE_CHECKING:
     from samebits.verify import Verdict
@@ -21,10 +32,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(source, "prompt", metavar="TEXT", help="the input (default: seeded token ids)")
     option(source, "text", type=Path, metavar="FILE", help="take the input from the start of a UTF-8 file")
     option(source, "seed", type=int, default=0, help="of the token ids (default: 0)")
+    option(source, "replay", type=Path, metavar="FILE", help="run a receipt again")
     option(parser, "tokens", type=positive, help=f"how many to use (default: 48 seeded, {TEXT_TOKENS} of a file)")
     option(parser, "expect", metavar="HASH", help="the output hash that someone else got")
     option(parser, "base_model", metavar="MODEL", help="rebuild from the sources, and compare with stock float32")
     option(parser, "tensors_path", metavar="DIR", help="the factors that go with --base_model")
+    option(parser, "receipt", type=Path, metavar="FILE", help="if all runs agree, write a receipt")
+    option(
+        parser, "report", type=with_suffix(".html", ".xlsx", ".csv"), metavar="FILE", help="write .html, .xlsx or .csv"
+    )
+    option(
+        parser,
+        "reproducer",
+        type=Path,
+        metavar="FILE",
+        help="for a differing module's inputs (default: a temporary file)",
+    )
+    overwrite_option(parser)
     option(parser, "json", action="store_true", help="print JSON instead of a table")
 
 
@@ -41,28 +65,62 @@ def print_verdict(verdict: "Verdict") -> None:
         )
     for problem in verdict.problems:
         print(f"FAILED: {problem}")
-    if verdict.ok:
+    for parting in verdict.partings:
+        print(parting)
+    if verdict.ok and len(verdict.runs) > 1:
         print(f"OK: all {len(verdict.runs)} runs gave the same bytes")
 
 
-def run(args: argparse.Namespace) -> int:
+def _verdict(args: argparse.Namespace, say: Callable[[str], None]) -> "Verdict":
     from samebits.convert.texts import read_text
+    from samebits.sparse_ops import BadInput
     from samebits.verify import verify_checkpoint
+    from samebits.verify.receipts import Receipt
+    from samebits.verify.replay import replay_receipt
 
-    with status() as say:
-        verdict = verify_checkpoint(
-            args.checkpoint,
-            onnx=args.onnx,
-            prompt=read_text(args.text) if args.text else args.prompt,
-            tokens=args.tokens or (TEXT_TOKENS if args.text else None),
-            seed=args.seed,
-            expect=args.expect,
-            base_model=args.base_model,
-            tensors_path=args.tensors_path,
-            status=say,
-        )
+    if (
+        args.reproducer
+        and not args.overwrite
+        and any(args.reproducer.parent.glob(f"{args.reproducer.stem}*{args.reproducer.suffix}"))
+    ):
+        raise BadInput(f"{args.reproducer}, or a numbered one beside it, already exists; pass --overwrite")
+    if args.replay:
+        for name in ("tokens", "expect", "base_model", "tensors_path", "receipt"):
+            if getattr(args, name) is not None:
+                raise BadInput(f"--{name} does not go with --replay")
+        receipt = Receipt.read(args.replay)
+        return replay_receipt(args.checkpoint, receipt, onnx=args.onnx, reproducer=args.reproducer, status=say)
+    return verify_checkpoint(
+        args.checkpoint,
+        onnx=args.onnx,
+        prompt=read_text(args.text) if args.text else args.prompt,
+        tokens=args.tokens or (TEXT_TOKENS if args.text else None),
+        seed=args.seed,
+        expect=args.expect,
+        base_model=args.base_model,
+        tensors_path=args.tensors_path,
+        with_receipt=args.receipt is not None,
+        reproducer=args.reproducer,
+        status=say,
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    with ExitStack() as stack, status() as say:
+        receipt, report = staged_outputs(stack, args.overwrite, args.receipt, args.report)
+        verdict = _verdict(args, say)
+        if receipt and verdict.receipt:
+            verdict.receipt.write(receipt)
+        if report:
+            from samebits.verify.report.page import write_report
+
+            write_report(report, verdict)
     if args.json:
-        print(json.dumps({"ok": verdict.ok} | asdict(verdict), indent=1))
+        print(json.dumps(verdict.as_json(), indent=1))
     else:
         print_verdict(verdict)
+        if args.replay and verdict.ok:
+            print("OK: the receipt is reproduced")
+        if args.receipt and not verdict.ok:
+            print("no receipt was written")
     return OK if verdict.ok else DIFFERENT

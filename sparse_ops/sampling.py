@@ -22,8 +22,8 @@ class Sampler:
     def __post_init__(self) -> None:
         if self.temperature != 0 and not 1e-6 <= self.temperature <= 1e6:
             raise BadInput(f"the temperature is {self.temperature}; it must be 0, or between 1e-6 and 1e6")
-        if self.top_k < 0:
-            raise BadInput(f"top_k is {self.top_k}; it must be 0 or more")
+        if type(self.top_k) is not int or self.top_k < 0:
+            raise BadInput(f"top_k is {self.top_k}; it must be a whole number, 0 or more")
         if not 0 < self.top_p <= 1:
             raise BadInput(f"top_p is {self.top_p}; it must be above 0 and at most 1")
 

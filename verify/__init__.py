@@ -1,6 +1,17 @@
 """Evidence: hashes, independent runs of one model, and measurements."""
 
+from typing import Any
+
+from .guard import VerificationError, Verify
 from .hashes import get_hash, hash_tensors
 from .verdict import Verdict, verify_checkpoint
 
-__all__ = ["Verdict", "get_hash", "hash_tensors", "verify_checkpoint"]
+__all__ = ["InputObserver", "Verdict", "VerificationError", "Verify", "get_hash", "hash_tensors", "verify_checkpoint"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "InputObserver":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .observer import InputObserver  # only on demand: torch.onnx is slow to import
+
+    return InputObserver

@@ -3,27 +3,33 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 import torch
 from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
+from ..convert.onnx.emitter import build_onnx
 from ..sparse_ops import Native, Reference, SciPy, instruction_sets, use_backend
 from ..sparse_ops.backend import Backend
+from .tracing import Trace, tracing
 
 DECODED_TOKENS = 16
+
+Run = Callable[[Tensor], tuple[Tensor, str]]  # token ids to logits, and the kernel that made them
 
 
 @dataclass(frozen=True)
 class Runner:
     name: str
     device: str
-    run: Callable[[Tensor], tuple[Tensor, str]]  # token ids to logits, and the kernel that made them
+    run: Run
+    trace: Callable[[Tensor], Trace]  # the same run again, with every module's output
 
 
 @contextmanager
@@ -51,8 +57,8 @@ def model_logits(model: SamebitsForCausalLM, backend: Backend, ids: Tensor, cach
     with use_backend(backend):
         if not cached:
             return model(ids, use_cache=False).logits.cpu()
-        cache = model.new_cache()
-        return torch.cat([model(step, cache=cache).logits for step in _steps(ids, cached)], 1).cpu()
+        store = model.new_cache()
+        return torch.cat([model(step, cache=store).logits for step in _steps(ids, cached)], 1).cpu()
 
 
 def _native(model: SamebitsForCausalLM, isa: str | None, ids: Tensor, cached: bool = False) -> tuple[Tensor, str]:
@@ -66,11 +72,7 @@ def _by_module(model: SamebitsForCausalLM, ids: Tensor) -> tuple[Tensor, str]:
         return _native(model, None, ids)
 
 
-def _scipy(model: SamebitsForCausalLM, ids: Tensor) -> tuple[Tensor, str]:
-    return model_logits(model, SciPy(), ids), "int64 csr_array"
-
-
-def reference_logits(model: SamebitsForCausalLM, device: str, ids: Tensor) -> tuple[Tensor, str]:
+def _reference(model: SamebitsForCausalLM, device: str, ids: Tensor) -> tuple[Tensor, str]:
     home = model.device
     try:
         return model_logits(model.to(device), Reference(), ids), "float64 torch.matmul"
@@ -78,43 +80,74 @@ def reference_logits(model: SamebitsForCausalLM, device: str, ids: Tensor) -> tu
         model.to(home)
 
 
+def _runner(name: str, device: str, model: SamebitsForCausalLM, run: Run) -> Runner:
+    def trace(ids: Tensor) -> Trace:
+        with tracing(model, keep=Tensor.cpu) as calls:
+            run(ids)
+        steps: dict[str, list[Tensor]] = {}
+        for call, output in calls.items():
+            steps.setdefault(call.partition("#")[0], []).append(output)
+        return {module: {"": torch.cat(outputs, 1)} for module, outputs in steps.items()}
+
+    return Runner(name, device, run, trace)
+
+
+def reference_runner(model: SamebitsForCausalLM, device: str = "cpu", name: str = "dense reference") -> Runner:
+    return _runner(name, device, model, partial(_reference, model, device))
+
+
 def torch_runners(model: SamebitsForCausalLM) -> Iterator[Runner]:
     """The dense reference comes first."""
-    for device in devices_present():
-        yield Runner("dense reference", device, partial(reference_logits, model, device))
-    for isa in instruction_sets():
-        yield Runner(f"native {isa}", "cpu", partial(_native, model, isa))
-    yield Runner("native, cached decoding", "cpu", partial(_native, model, None, cached=True))
-    yield Runner("native, module by module", "cpu", partial(_by_module, model))
-    yield Runner("SciPy CSR", "cpu", partial(_scipy, model))
+    yield from (reference_runner(model, device) for device in devices_present())
+    runs: dict[str, Run] = {f"native {isa}": partial(_native, model, isa) for isa in instruction_sets()}
+    runs["native, cached decoding"] = partial(_native, model, None, cached=True)
+    runs["native, module by module"] = partial(_by_module, model)
+    runs["SciPy CSR"] = lambda ids: (model_logits(model, SciPy(), ids), "int64 csr_array")
+    yield from (_runner(name, "cpu", model, run) for name, run in runs.items())
 
 
-def onnx_logits(session: Any, ids: Tensor, mask: Tensor | None = None, cached: bool = False) -> Tensor:
+def _onnx_outputs(session: Any, names: list[str], ids: Tensor, mask: Tensor, cached: bool) -> list[Tensor]:
     """Feeds a session as `generate` would."""
-    mask = torch.ones_like(ids) if mask is None else mask
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     pasts = [x for x in session.get_inputs() if x.name.startswith("past_key_values")]
     past = {x.name: np.zeros((len(ids), x.shape[1], 0, x.shape[3]), np.float32) for x in pasts}
-    outputs = ["logits", *(name.replace("past_key_values", "present") for name in past)]
+    wanted = [*names, *(name.replace("past_key_values", "present") for name in past)]
     parts, seen = [], 0
     for step, places in zip(_steps(ids, cached), _steps(positions, cached), strict=True):
         seen += step.shape[1]
         feeds = {"input_ids": step, "attention_mask": mask[:, :seen], "position_ids": places}
-        logits, *present = session.run(outputs, {name: x.contiguous().numpy() for name, x in feeds.items()} | past)
-        past = dict(zip(past, present, strict=True))
-        parts.append(torch.from_numpy(logits))
-    return torch.cat(parts, 1)
+        outputs = session.run(wanted, {name: x.contiguous().numpy() for name, x in feeds.items()} | past)
+        past = dict(zip(past, outputs[len(names) :], strict=True))
+        parts.append(outputs[: len(names)])
+    return [torch.from_numpy(np.concatenate(steps, 1)) for steps in zip(*parts, strict=True)]
 
 
-def onnx_runners(path: Path) -> Iterator[Runner]:
-    sessions: list[Any] = []  # opened on first use, so that a failure to open is that run's failure
+def onnx_logits(session: Any, ids: Tensor, mask: Tensor | None = None, cached: bool = False) -> Tensor:
+    return _onnx_outputs(session, ["logits"], ids, torch.ones_like(ids) if mask is None else mask, cached)[0]
+
+
+def _onnx_trace(model: SamebitsForCausalLM, path: Path, ids: Tensor, cached: bool) -> Trace:
+    """Exporting again, under hooks, tells which value of the graph each module gave."""
+    with tracing(model, keep=lambda value: value.text) as values:
+        build_onnx(model, lambda name, _: onnx.TensorProto(name=name))
+    graph = onnx.load(path, load_external_data=False)
+    present = {name for node in graph.graph.node for name in node.output}
+    names = [name for name in dict.fromkeys(values.values()) if name in present]
+    graph.graph.output.extend(onnx.helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, None) for x in names)
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    session = onnxruntime.InferenceSession(graph.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    outputs = dict(zip(names, _onnx_outputs(session, names, ids, torch.ones_like(ids), cached), strict=True))
+    return {module: {"": outputs[name]} for module, name in values.items() if name in outputs}
+
+
+def onnx_runners(model: SamebitsForCausalLM, path: Path) -> Iterator[Runner]:
+    @cache  # opened on first use, so that a failure to open is that run's failure
+    def session() -> Any:
+        return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
     def run(ids: Tensor, cached: bool) -> tuple[Tensor, str]:
-        if not sessions:
-            sessions.append(onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]))
-        return onnx_logits(
-            sessions[0], ids, cached=cached
-        ), f"{onnxruntime.__version__} {sessions[0].get_providers()[0]}"
+        return onnx_logits(session(), ids, cached=cached), f"{onnxruntime.__version__} {session().get_providers()[0]}"
 
-    yield Runner("ONNX Runtime", "cpu", partial(run, cached=False))
-    yield Runner("ONNX Runtime, cached decoding", "cpu", partial(run, cached=True))
+    for name, cached in (("ONNX Runtime", False), ("ONNX Runtime, cached decoding", True)):
+        yield Runner(name, "cpu", partial(run, cached=cached), partial(_onnx_trace, model, path, cached=cached))

@@ -109,6 +109,6 @@ def run_selftest() -> Iterator[Check]:
     model = small_model()
     yield Check("model weights", "conversion", get_hash(model))
     with TemporaryDirectory(prefix="samebits-") as folder:
-        for runner in (*torch_runners(model), *onnx_runners(export_onnx(model, folder))):
+        for runner in (*torch_runners(model), *onnx_runners(model, export_onnx(model, folder))):
             logits, _ = runner.run(seeded_ids(model.config.vocab_size))
             yield Check("model logits", f"{runner.name} on {runner.device}", get_hash(logits))

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from torch import Tensor
 
@@ -15,12 +15,19 @@ from ..convert.assemble import named_tensors
 from ..convert.base import BaseModel
 from ..convert.conversion import locate_factors
 from ..convert.hf import build_model, load_model
+from ..convert.layers import LayerReport
 from ..convert.onnx import export_onnx, find_difference, onnx_path
-from ..sparse_ops import BadInput, Damaged
+from ..sparse_ops import BadInput, Damaged, Reference
 from . import inputs
 from .hashes import get_hash
+from .parting import Parting, find_parting
 from .quality import Agreement, agreement, stock_model
-from .runners import Runner, onnx_runners, reference_logits, torch_runners
+from .receipts import Receipt
+from .runners import Runner, model_logits, onnx_runners, reference_runner, torch_runners
+from .summary import summarise_layers
+from .tracing import tracing
+
+Status = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -38,37 +45,86 @@ class Verdict:
     model_hash: str | None = None
     input_hash: str | None = None
     output_hash: str | None = None  # the dense reference's
+    prompt: str | None = None
     runs: list[Run] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    partings: list[Parting] = field(default_factory=list)
+    differs: str | None = None  # from a receipt: model, input or computation
     quality: Agreement | None = None
+    layers: list[LayerReport] = field(default_factory=list)
+    receipt: Receipt | None = None
+    reproducer: Path | None = None  # where one would go
 
     @property
     def ok(self) -> bool:
         return bool(self.runs) and not self.problems
 
-    def add_runs(self, runners: Iterable[Runner], ids: Tensor, status: Callable[[str], None]) -> None:
+    def as_json(self) -> dict[str, Any]:
+        bulky = ("layers", "receipt", "reproducer")
+        return {"ok": self.ok} | {key: value for key, value in asdict(self).items() if key not in bulky}
+
+    def take_input(self, ids: Tensor, prompt: str | None) -> Tensor:
+        self.input_hash, self.prompt = get_hash(ids), prompt
+        return ids
+
+    def _judge(self, model: SamebitsForCausalLM, runner: Runner, ids: Tensor, logits: Tensor, digest: str) -> None:
+        label, self.output_hash = f"{runner.name} on {runner.device}", self.output_hash or digest
+        if not logits.isfinite().all():
+            self.problems.append(f"{label} gave NaN or infinity, which runtimes need not spread alike")
+        if digest != self.output_hash:
+            self.problems.append(f"{label} differs from the dense reference")
+            path, count = self.reproducer, len(self.partings)
+            numbered = path.with_stem(f"{path.stem}-{count + 1}") if path and count else path
+            self.partings.append(find_parting(model, runner, ids, logits, numbered))
+
+    def add_runs(self, model: SamebitsForCausalLM, runners: Iterable[Runner], ids: Tensor, status: Status) -> None:
         for runner in runners:
             status(runner.name)
-            label, start, digest, kernel = f"{runner.name} on {runner.device}", time.perf_counter(), None, "did not run"
+            start = time.perf_counter()
             try:
                 logits, kernel = runner.run(ids)
             except BadInput:
                 raise
             except Exception as error:  # a run that did not happen is a failure, and the others still tell something
-                self.problems.append(f"{label} failed: {type(error).__name__}: {error}")
+                self.problems.append(f"{runner.name} on {runner.device} failed: {type(error).__name__}: {error}")
+                self.runs.append(Run(runner.name, runner.device, "did not run", None, time.perf_counter() - start))
             else:
-                digest = get_hash(logits)
-                self.output_hash = self.output_hash or digest
-                if not logits.isfinite().all():
-                    self.problems.append(f"{label} gave NaN or infinity, which runtimes need not spread alike")
-                elif digest != self.output_hash:
-                    self.problems.append(f"{label} differs from the dense reference")
-            self.runs.append(Run(runner.name, runner.device, kernel, digest, time.perf_counter() - start))
+                self.runs.append(
+                    Run(runner.name, runner.device, kernel, digest := get_hash(logits), time.perf_counter() - start)
+                )
+                self._judge(model, runner, ids, logits, digest)
+
+    def run_everything(self, model: SamebitsForCausalLM, ids: Tensor, onnx: str | Path | None, status: Status) -> None:
+        """Without `onnx` it exports to a temporary folder."""
+        exported = None if onnx is None else onnx_path(onnx)
+        self.add_runs(model, torch_runners(model), ids, status)
+        with ExitStack() as temporary:
+            status("exporting to ONNX" if exported is None else "comparing the ONNX file with the checkpoint")
+            if exported is None:
+                exported = export_onnx(model, temporary.enter_context(TemporaryDirectory(prefix="samebits-")))
+            elif difference := find_difference(exported, model):
+                self.problems.append(f"{exported} is not the export of this checkpoint: {difference}")
+            self.add_runs(model, onnx_runners(model, exported), ids, status)
 
 
-def _first_different_tensor(ours: SamebitsForCausalLM, theirs: SamebitsForCausalLM) -> str | None:
-    a, b = ({name: get_hash(x) for name, x in named_tensors(model).items()} for model in (ours, theirs))
-    return min((name for name in a | b if a.get(name) != b.get(name)), default=None)
+def open_checkpoint(
+    checkpoint: str | Path, reproducer: Path | None, status: Status
+) -> tuple[Verdict, SamebitsForCausalLM | None]:
+    """A damaged one gives a failed verdict, and no model."""
+    status("loading")
+    try:
+        model = load_model(checkpoint)
+    except Damaged as error:
+        return Verdict(problems=[str(error)]), None
+    return Verdict(
+        model_hash=get_hash(model), layers=summarise_layers(model, Path(checkpoint)), reproducer=reproducer
+    ), model
+
+
+def layer_hashes(model: SamebitsForCausalLM, ids: Tensor) -> dict[str, str]:
+    with tracing(model, get_hash) as hashes:
+        model_logits(model, Reference(), ids)
+    return hashes
 
 
 def _check_sources(
@@ -77,17 +133,16 @@ def _check_sources(
     base: BaseModel,
     tensors_path: str | Path | None,
     ids: Tensor,
-    status: Callable[[str], None],
+    status: Status,
 ) -> None:
     status("rebuilding from the sources")
     rebuilt = build_model(base, tensors_path, model.model.embed_tokens.matrix.bits)
-    if name := _first_different_tensor(model, rebuilt):
+    a, b = ({name: get_hash(x) for name, x in named_tensors(one).items()} for one in (model, rebuilt))
+    if name := min((name for name in a | b if a.get(name) != b.get(name)), default=None):
         verdict.problems.append(f"the checkpoint is not what the sources convert to: {name} differs")
     if rebuilt.config.vocab_size != model.config.vocab_size:
         return
-    verdict.add_runs(
-        [Runner("dense reference, from the sources", "cpu", partial(reference_logits, rebuilt, "cpu"))], ids, status
-    )
+    verdict.add_runs(model, [reference_runner(rebuilt, name="dense reference, from the sources")], ids, status)
     del rebuilt
     status("stock float32 transformers")
     stock = stock_model(base, locate_factors(base, tensors_path))
@@ -104,34 +159,34 @@ def verify_checkpoint(
     expect: str | None = None,
     base_model: str | Path | None = None,
     tensors_path: str | Path | None = None,
-    status: Callable[[str], None] = lambda _: None,
+    with_receipt: bool = False,
+    reproducer: Path | None = None,
+    status: Status = lambda _: None,
 ) -> Verdict:
-    """Without `onnx` it exports to a temporary folder. `tokens` cuts the prompt short, or counts the seeded ids."""
+    """`tokens` cuts the prompt short, or counts the seeded ids."""
     if tensors_path is not None and base_model is None:
         raise BadInput("--tensors_path needs --base_model")
-    exported = None if onnx is None else onnx_path(onnx)
     base = None if base_model is None else BaseModel.open(base_model)
-    status("loading")
-    try:
-        model = load_model(checkpoint)
-    except Damaged as error:
-        return Verdict(problems=[str(error)])
+    verdict, model = open_checkpoint(checkpoint, reproducer, status)
+    if model is None:
+        return verdict
     if prompt is None:
         ids = inputs.seeded_ids(model.config.vocab_size, tokens or inputs.SEEDED_TOKENS, seed)
     else:
-        ids = inputs.tokenise(checkpoint, prompt)[:, :tokens]
+        whole = inputs.tokenise(checkpoint, prompt)
+        ids = whole[:, :tokens]
+        prompt = prompt if ids.shape == whole.shape else None
 
-    verdict = Verdict(model_hash=get_hash(model), input_hash=get_hash(ids))
-    verdict.add_runs(torch_runners(model), ids, status)
-    with ExitStack() as temporary:
-        status("exporting to ONNX" if exported is None else "comparing the ONNX file with the checkpoint")
-        if exported is None:
-            exported = export_onnx(model, temporary.enter_context(TemporaryDirectory(prefix="samebits-")))
-        elif difference := find_difference(exported, model):
-            verdict.problems.append(f"{exported} is not the export of this checkpoint: {difference}")
-        verdict.add_runs(onnx_runners(exported), ids, status)
+    verdict.run_everything(model, verdict.take_input(ids, prompt), onnx, status)
     if base is not None:
         _check_sources(verdict, model, base, tensors_path, ids, status)
     if expect is not None and verdict.output_hash != expect.strip().lower():
         verdict.problems.append(f"the output hash is not the expected '{expect}'")
+    if with_receipt and verdict.ok:
+        status("hashing each layer")
+        hashes = (verdict.model_hash, verdict.input_hash, verdict.output_hash)
+        model_hash, input_hash, output_hash = map(str, hashes)
+        verdict.receipt = Receipt(
+            model_hash, ids[0].tolist(), input_hash, output_hash, layer_hashes(model, ids), prompt
+        )
     return verdict

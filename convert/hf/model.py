@@ -120,7 +120,7 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
             tensors = named_tensors(self)
             assemble(self.config, dict(tensors))  # a model with foreign modules in it would not load again
             with checkpoint.staged_checkpoint(Path(save_directory), overwrite=True) as folder:
-                checkpoint.write_checkpoint(folder, self.config, self.generation_config, [tensors])
+                checkpoint.write_checkpoint(folder, self.config, self.generation_config, [tensors], {})
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         _warn_unless_float32(fn(self.model.norm.eps.clone()).dtype)

@@ -3,10 +3,12 @@ import json
 import onnx
 import pytest
 import torch
-from helpers import flip_byte
+from helpers import assert_same, flip_byte
+from safetensors.torch import load_file
 
 from samebits.convert import convert, export_onnx, load
-from samebits.sparse_ops import Native, SciPy, instruction_sets
+from samebits.sparse_ops import Native, SciPy, instruction_sets, use_backend
+from samebits.sparse_ops.native.assembler import Op
 from samebits.verify import get_hash
 
 
@@ -44,23 +46,42 @@ def test_a_text_file_as_windows_saves_it(verify, files):
 
 @pytest.fixture
 def faulty_kernel(monkeypatch):
-    """The portable kernels' last logit is one ULP off."""
+    """The portable kernels get one output of some products wrong."""
     emit = Native.emit
 
-    def faulty(self, *arguments):
-        y = emit(self, *arguments)
-        y.view(torch.int32).view(-1)[-1:] += self.isa == "portable"
+    def faulty(self, op, sizes, *arguments):
+        y = emit(self, op, sizes, *arguments)
+        if self.isa == "portable" and sizes[0] in (80, 101) and op == Op.LINEAR:
+            y.view(torch.int32).view(-1)[7] += 1024
         return y
 
     monkeypatch.setattr(Native, "emit", faulty)
     monkeypatch.setattr("samebits.sparse_ops.stepper.Recording.can_replay", lambda _: False)
 
 
-def test_a_fault_in_a_kernel(verify, cli, faulty_kernel):
-    report = verify()
+def test_a_fault_in_a_kernel(verify, cli, files, faulty_kernel):
+    report = verify("--reproducer", files.root / "case.safetensors")
     assert [run["runner"] for run in report["runs"] if run["hash"] != report["output_hash"]] == ["native portable"]
-    assert not report["ok"]
+    (parting,) = report["partings"]
+    assert (parting["runner"], parting["module"]) == ("native portable", "model.layers.0.mlp.gate_proj")
+    assert (parting["difference"]["element"], parting["difference"]["ulps"]) == ([0, 0, 7], 1024)
+    case, layer = load_file(parting["reproducer"]), load(files.checkpoint).get_submodule(parting["module"])
+    for isa, name in ((instruction_sets()[0], "expected"), ("portable", "actual")):
+        with use_backend(Native(isa)):
+            assert_same(layer(case["input.0"]), case[name])
+    assert float(case["actual"][0, 0, 7]) == parting["difference"]["actual"]
     assert cli("selftest").status == 1
+
+
+def test_a_fault_inside_the_onnx_graph(verify, files):
+    graph = onnx.load(files.onnx / "model.onnx", load_external_data=False)
+    scales = next(x for x in graph.graph.initializer if x.name == "model.layers.1.self_attn.v_proj.a.scales")
+    scales.raw_data = scales.raw_data[:10] + bytes([scales.raw_data[10] ^ 1]) + scales.raw_data[11:]
+    (files.onnx / "model.onnx").write_bytes(graph.SerializeToString())
+    partings = verify("--onnx", files.onnx, "--reproducer", files.root / "case.safetensors")["partings"]
+    assert [(x["module"], x["difference"]["element"]) for x in partings] == [
+        ("model.layers.1.self_attn.v_proj", [0, 0, 2])
+    ] * 2
 
 
 def test_a_run_that_did_not_happen(verify, monkeypatch):

@@ -1,12 +1,12 @@
 """Timings as CSV, JSON or a plot."""
 
-import csv
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..report import tables
 from .timing import OURS, Timing
 
 
@@ -19,15 +19,9 @@ def write_json(path: Path, machine: dict[str, Any], timings: Sequence[Timing], m
     path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
-def _as_text(cell: Any) -> Any:
-    """A layer is named by a user's file, and a spreadsheet must not take that for a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
-
-
 def write_csv(path: Path, machine: dict[str, Any], timings: Sequence[Timing]) -> None:
     rows = [row | machine for row in _rows(timings)]
-    with path.open("w", newline="", encoding="utf-8-sig") as stream:
-        csv.writer(stream).writerows([rows[0], *(map(_as_text, row.values()) for row in rows)])
+    tables.write_csv(path, [rows[0], *(row.values() for row in rows)])
 
 
 def write_plot(path: Path, machine: dict[str, Any], timings: Sequence[Timing]) -> None:

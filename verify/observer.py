@@ -1,0 +1,128 @@
+"""Records a module's real calls, to export it with and to hold the export to."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
+
+from .compare import first_difference, largest_errors, snapshot
+
+
+def _flatten_cache(cache: DynamicCache) -> tuple[list[Tensor | None], list[str]]:
+    """An empty layer gives None twice, so that every call has the same number of leaves."""
+    if any(type(layer) is not DynamicLayer for layer in cache.layers):
+        raise TypeError("InputObserver takes a DynamicCache only if its layers are plain ones, with no sliding window")
+    states = [x if layer.is_initialized else None for layer in cache.layers for x in (layer.keys, layer.values)]
+    return states, [f"{kind}_{index}" for index in range(len(cache.layers)) for kind in ("key", "value")]
+
+
+def _unflatten_cache(states: Any, names: list[str]) -> DynamicCache:
+    cache, states = DynamicCache(), list(states)
+    for keys, values in zip(states[::2], states[1::2], strict=True):
+        cache.layers.append(layer := DynamicLayer())
+        if isinstance(keys, Tensor):
+            layer.lazy_initialization(keys, values)
+        layer.keys, layer.values, layer.is_initialized = keys, values, keys is not None
+    return cache
+
+
+def _flatten_cache_with_keys(cache: DynamicCache) -> tuple[list[tuple[Any, Any]], list[str]]:
+    states, names = _flatten_cache(cache)
+    return [(pytree.MappingKey(name), x) for name, x in zip(names, states, strict=True)], names
+
+
+def _register_cache() -> None:
+    """In place of transformers' own registration, which leaves out empty layers."""
+    if DynamicCache in pytree.SUPPORTED_NODES:
+        pytree._deregister_pytree_node(DynamicCache)
+    pytree._private_register_pytree_node(
+        DynamicCache,
+        _flatten_cache,
+        _unflatten_cache,
+        serialized_type_name="transformers.cache_utils.DynamicCache",
+        flatten_with_keys_fn=_flatten_cache_with_keys,
+    )
+
+
+def _errors(expected: list[Tensor], actual: list[Tensor], rtol: float, atol: float) -> dict[str, Any]:
+    forms = [[(x.dtype, list(x.shape)) for x in outputs] for outputs in (expected, actual)]
+    if forms[0] != forms[1] or not expected:
+        return {"error": f"the module gave {forms[0]}, and the graph {forms[1]}"}
+    errors = [largest_errors(one, other) for one, other in zip(expected, actual, strict=True)]
+    absolute, relative = torch.tensor([row[:2] for row in errors], dtype=torch.float64).amax(0).tolist()  # keeps a NaN
+    pair = snapshot(expected), snapshot(actual)
+    problem = (
+        "an output holds NaN"
+        if any(x.isnan().any() for x in expected + actual)
+        else first_difference(*pair, rtol, atol)
+    )
+    found = {
+        "abs": absolute,
+        "rel": relative,
+        "ulps": max(row[2] for row in errors),
+        "bitwise": not first_difference(*pair),
+    }
+    return found | {"SUCCESS": not problem, "error": str(problem or "")}
+
+
+class InputObserver(torch.onnx.InputObserver):
+    """torch's observer, which here also takes a `DynamicCache`, replays against a file, and fails on NaN.
+
+    Creating one registers `DynamicCache` with torch's pytree, as the export needs.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        _register_cache()
+        super().__init__(*args, **kwargs)
+
+    @contextmanager
+    def __call__(self, model: nn.Module, store_n_calls: int = 2**31, method_name: str = "forward") -> Iterator[Any]:
+        """Records every call inside, or the first `store_n_calls`."""
+        was_patched = method_name in vars(model)
+        try:
+            with super().__call__(model, store_n_calls, method_name):
+                yield self
+        finally:
+            if not was_patched:  # torch leaves the bound method behind, which ties any copy to this module
+                vars(model).pop(method_name, None)
+
+    def infer_arguments(self, index_or_args_or_kwargs: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """By default those of the first call that lacks no tensor: an empty cache would be exported as always empty."""
+        if index_or_args_or_kwargs is None and self.info is not None:
+            self.info.align_inputs_none_values()
+            gaps = [sum(x is None for x in call.aligned_flat_list or ()) for call in self.info.inputs]
+            index_or_args_or_kwargs = gaps.index(min(gaps))
+        return super().infer_arguments(index_or_args_or_kwargs, *args, **kwargs)
+
+    def check_discrepancies(self, onnx_program: Any, atol: float = 1e-4, rtol: float = 1e-4) -> list[dict[str, Any]]:  # type: ignore[override]
+        """Replays each call in ONNX Runtime, from a file or an `ONNXProgram`. docs/python.md lists a row's keys."""
+        if self.info is None or not self.info.inputs:
+            raise RuntimeError("no calls were observed")
+        is_file = isinstance(onnx_program, str | Path)
+        model = onnx_program if is_file else onnx_program.model_proto.SerializeToString()
+        session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+        names, rows = [x.name for x in session.get_inputs()], []
+        for index, (outputs, seconds) in enumerate(zip(self.info.flat_outputs, self.info.latencies, strict=True)):
+            row = {"index": index, "SUCCESS": False, "abs": None, "rel": None, "ulps": None, "bitwise": False}
+            row |= {"duration_torch": seconds, "ort_duration": None}
+            try:
+                inputs = [x for x in self.infer_arguments(index, flat=True) if x is not None]
+                if len(inputs) != len(names):
+                    raise ValueError(f"the call has {len(inputs)} tensors, but the graph takes {len(names)}")
+                feeds = {name: x.cpu().contiguous().numpy() for name, x in zip(names, inputs, strict=True)}
+                start = time.perf_counter()
+                actual = [torch.from_numpy(x) for x in session.run(None, feeds)]
+                row["ort_duration"] = time.perf_counter() - start
+            except Exception as error:  # ONNX Runtime's errors have no common base class
+                rows.append(row | {"error": f"{type(error).__name__}: {error}"})
+            else:
+                rows.append(row | _errors([x.cpu() for x in outputs if x is not None], actual, rtol, atol))
+        return rows

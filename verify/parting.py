@@ -1,0 +1,67 @@
+"""Says where a run left the dense reference, and saves what is needed to see it again."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save
+from torch import Tensor
+
+from ..convert import SamebitsForCausalLM
+from ..convert.staging import staged_file
+from ..sparse_ops import Reference
+from .compare import Difference, first_difference, snapshot
+from .runners import Runner, model_logits
+from .tracing import first_parting, tracing
+
+WHOLE = "the whole model"
+
+
+@dataclass(frozen=True)
+class Parting:
+    runner: str
+    module: str
+    difference: Difference | None  # None where only hashes were compared
+    reproducer: str
+
+    def __str__(self) -> str:
+        detail = f": {self.difference}" if self.difference else ""
+        return f"{self.runner} first differs at {self.module}{detail}; its inputs are in {self.reproducer}"
+
+
+def save_reproducer(
+    model: SamebitsForCausalLM, ids: Tensor, module: str, path: Path | None, actual: Tensor | None = None
+) -> str:
+    """The module's tensor arguments in the reference run as `input.0`, …, and its output there as `expected`."""
+    tensors: dict[str, Tensor] = {}
+
+    def note(_: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        tensors.update({f"input.{i}": x for i, x in enumerate(inputs) if isinstance(x, Tensor)}, expected=output)
+
+    if module == WHOLE:
+        note(model, (ids,), model_logits(model, Reference(), ids))
+    else:
+        with model.get_submodule(module).register_forward_hook(note):
+            model_logits(model, Reference(), ids)
+    tensors |= {} if actual is None else {"actual": actual}
+    content = save({name: x.cpu().contiguous().clone() for name, x in tensors.items()}, {"module": module})
+    path = path or Path(tempfile.mkdtemp(prefix="samebits-"), "reproducer.safetensors")
+    with staged_file(path, overwrite=True) as staged:
+        staged.write_bytes(content)
+    return str(path)
+
+
+def find_parting(
+    model: SamebitsForCausalLM, runner: Runner, ids: Tensor, logits: Tensor, reproducer: Path | None
+) -> Parting:
+    """`logits` are the runner's. A fault that goes away when the modules are watched is put to the whole model."""
+    with tracing(model) as expected:
+        reference = model_logits(model, Reference(), ids)
+    actual = runner.trace(ids)
+    module, difference = first_parting(expected, actual) or (
+        WHOLE,
+        first_difference(snapshot(reference), snapshot(logits)),
+    )
+    output = logits if module == WHOLE else actual[module][""]
+    return Parting(runner.name, module, difference, save_reproducer(model, ids, module, reproducer, output))

@@ -1,0 +1,94 @@
+"""Runs a receipt again, and says whether the model, the input or the computation differs."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..convert import SamebitsForCausalLM
+from ..convert.hub import read_tokenizer
+from ..sparse_ops import BadInput, Native, Sampler, use_backend
+from .generation import prompt_ids
+from .hashes import get_hash
+from .parting import Parting, save_reproducer
+from .receipts import Receipt, generation_hash, prefill
+from .verdict import Run, Verdict, layer_hashes, open_checkpoint
+
+
+def _input_problem(receipt: Receipt, ids: Tensor, tokenizer: Any, vocabulary: int) -> str | None:
+    if get_hash(ids) != receipt.input_hash:
+        return "the receipt's token ids do not match its input hash"
+    if max(receipt.input_ids + (receipt.new_tokens or [])) >= vocabulary:
+        return "the receipt has a token outside the vocabulary"
+    if receipt.prompt is not None and not torch.equal(prompt_ids(tokenizer, receipt.prompt, receipt.chat), ids):
+        return "this tokenizer does not turn the receipt's prompt into its token ids"
+    return None
+
+
+def _check_generation(
+    verdict: Verdict, model: SamebitsForCausalLM, receipt: Receipt, tokenizer: Any
+) -> tuple[dict[str, str], str | None]:
+    """The layers' hashes, and what is wrong with the tokens or the text."""
+    claimed, sampler, start = receipt.new_tokens or [], Sampler(**receipt.sampling or {}), time.perf_counter()
+    with use_backend(native := Native()):
+        logits, layers = prefill(model, receipt.input_ids, claimed, list(receipt.layers))
+    chosen = [sampler(row, step) for step, row in enumerate(logits)]
+    verdict.output_hash = generation_hash(chosen, [get_hash(row) for row in logits])
+    kernel = f"{native.isa}: {', '.join(native.kernels_used)}"
+    verdict.runs.append(Run("native, one prefill", "cpu", kernel, verdict.output_hash, time.perf_counter() - start))
+    for step, (ours, theirs) in enumerate(zip(chosen, claimed, strict=True)):
+        if ours != theirs:
+            return layers, f"the sampler picks {ours} as new token {step}, and the receipt has {theirs}"
+    if receipt.text is not None and tokenizer.decode(claimed, skip_special_tokens=True) != receipt.text:
+        return layers, "the receipt's text is not what its tokens spell"
+    return layers, None
+
+
+def replay_receipt(
+    checkpoint: str | Path,
+    receipt: Receipt,
+    *,
+    onnx: str | Path | None = None,
+    reproducer: Path | None = None,
+    status: Callable[[str], None] = lambda _: None,
+) -> Verdict:
+    """A verification is run on every runner again. A generation takes one prefill on the native kernels."""
+    if onnx is not None and receipt.new_tokens is not None:
+        raise BadInput("a generation is replayed on the native kernels; leave out --onnx")
+    verdict, model = open_checkpoint(checkpoint, reproducer, status)
+    if model is None:
+        return replace(verdict, differs="model")
+    ids = verdict.take_input(torch.tensor([receipt.input_ids]), receipt.prompt)
+
+    def fail(what: str, cause: str) -> Verdict:
+        verdict.problems.insert(0, f"the {what} differs: {cause}")
+        return replace(verdict, differs=what)
+
+    if verdict.model_hash != receipt.model_hash:
+        return fail("model", f"the receipt is for {receipt.model_hash}")
+    tokenizer = None
+    if (receipt.prompt, receipt.text) != (None, None) and (tokenizer := read_tokenizer(Path(checkpoint))) is None:
+        raise BadInput(f"{checkpoint} has no tokenizer, so the receipt's text cannot be checked")
+    if cause := _input_problem(receipt, ids, tokenizer, model.config.vocab_size):
+        return fail("input", cause)
+
+    if receipt.new_tokens is None:
+        verdict.run_everything(model, ids, onnx, status)
+        layers, cause = layer_hashes(model, ids), None
+    else:
+        layers, cause = _check_generation(verdict, model, receipt, tokenizer)
+        ids = torch.tensor([receipt.input_ids + receipt.new_tokens[:-1]])
+    module = next((name for name in layers if receipt.layers.get(name, layers[name]) != layers[name]), None)
+    if module is not None and not verdict.partings:
+        verdict.partings.append(Parting("the receipt", module, None, save_reproducer(model, ids, module, reproducer)))
+    if cause is None and verdict.output_hash != receipt.output_hash:
+        cause = f"the receipt's output hash is {receipt.output_hash}"
+    if cause is None and layers != receipt.layers:
+        cause = f"the receipt has another hash for {module or min(layers.keys() ^ receipt.layers.keys())}"
+    if cause is None and verdict.problems:
+        cause = "the reference matches the receipt, but not everything here does"
+    return verdict if cause is None else fail("computation", cause)

@@ -1,0 +1,1 @@
+"""Verdicts and weights, for people to look at."""
