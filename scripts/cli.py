@@ -11,6 +11,7 @@ from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
+from rich.text import Text
 
 OK, DIFFERENT, BAD_INPUT, CRASHED, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -67,7 +68,7 @@ def print_table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
 def status() -> Iterator[Callable[[str], None]]:
     """Yields a function that says, on a terminal, what is being waited for."""
     with console(stderr=True).status("starting") as spinner:
-        yield lambda text: spinner.update(text)
+        yield lambda text: spinner.update(Text(text))
 
 
 def run_command(run: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:

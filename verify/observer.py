@@ -89,10 +89,16 @@ class InputObserver(torch.onnx.InputObserver):
         was_patched = method_name in vars(model)
         try:
             with super().__call__(model, store_n_calls, method_name):
+                self.info.add_inputs = self._add_named_inputs  # type: ignore[method-assign, union-attr]
                 yield self
         finally:
             if not was_patched:  # torch leaves the bound method behind, which ties any copy to this module
                 vars(model).pop(method_name, None)
+
+    def _add_named_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """torch cannot export with dynamic shapes what goes into `**kwargs`. If that mattered, the replay shows it."""
+        assert self.info is not None
+        type(self.info).add_inputs(self.info, args, {x: kwargs[x] for x in self.info.signature_names if x in kwargs})
 
     def infer_arguments(self, index_or_args_or_kwargs: Any = None, *args: Any, **kwargs: Any) -> Any:
         """By default those of the first call that lacks no tensor: an empty cache would be exported as always empty."""
@@ -103,7 +109,7 @@ class InputObserver(torch.onnx.InputObserver):
         return super().infer_arguments(index_or_args_or_kwargs, *args, **kwargs)
 
     def check_discrepancies(self, onnx_program: Any, atol: float = 1e-4, rtol: float = 1e-4) -> list[dict[str, Any]]:  # type: ignore[override]
-        """Replays each call in ONNX Runtime, from a file or an `ONNXProgram`. docs/python.md lists a row's keys."""
+        """Replays each call in ONNX Runtime, from a file or an `ONNXProgram`. docs/changing-models.md lists the keys."""
         if self.info is None or not self.info.inputs:
             raise RuntimeError("no calls were observed")
         is_file = isinstance(onnx_program, str | Path)

@@ -10,8 +10,8 @@ from .floats import largest, product
 
 DAMPING = 0.01
 MASK_STEPS = 2
-REFIT_STEPS = 20
-CORRELATED_PENALTY = 0.4  # lower converges faster, until near 0.2 the mask stops settling
+REFIT_STEPS = 10
+CORRELATED_PENALTY = 0.45  # lower converges faster, but near 0.3 some masks stop settling
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Schedule:
 
 
 PUBLISHED = Schedule(rounds=40, steps=5, correlated_rounds=0, square_share=1.0)
-OURS = Schedule(rounds=28, steps=3, correlated_rounds=6, square_share=1.25)
+OURS = Schedule(rounds=46, steps=3, correlated_rounds=9, square_share=1.25)
 
 Solve = Callable[[Tensor, float], Tensor]  # (right-hand side, penalty) to the minimiser
 
@@ -44,7 +44,8 @@ def _one_sided(gram: Tensor) -> Solve:
 
 class Eigen:
     def __init__(self, symmetric: Tensor) -> None:
-        values, vectors = torch.linalg.eigh(symmetric)
+        # In float32 it can fail to converge on the repeated eigenvalues that dead inner indices give.
+        values, vectors = (x.float() for x in torch.linalg.eigh(symmetric.double()))
         self.values, self.out, self.into = values.clamp(min=0), vectors.contiguous(), vectors.T.contiguous()
 
 
@@ -117,6 +118,6 @@ def factorise(weight: Tensor, moments: Tensor, count: int, schedule: Schedule) -
         rise = min(1.0, done / max(schedule.rounds - 3, 1)) ** 3
         for factor in (first, second):
             update(factor, use_all, [rise * penalty] + [penalty] * (schedule.steps - 1), MASK_STEPS)
-    a.dual.zero_()
-    update(a, True, [CORRELATED_PENALTY] * REFIT_STEPS, 0)
+    for factor in (a, b, a) if schedule.correlated_rounds else (a,):  # on the masks that they now have
+        update(factor, True, [CORRELATED_PENALTY] * REFIT_STEPS, 0)
     return a.values, b.values.T

@@ -95,7 +95,7 @@ def test_on_transformers_models(files):
         patch_model(stock, files.factors)
     model = load(files.checkpoint)
     with pytest.raises(VerificationError, match=r"layers\.1\.mlp\.up_proj"), Verify(model, {"input_ids": ids}):
-        model.model.layers[1].mlp.up_proj = model.model.layers[0].mlp.up_proj
+        model.model.layers[1].mlp.up_proj = copy.deepcopy(model.model.layers[0].mlp.up_proj)
 
 
 RANKS = """

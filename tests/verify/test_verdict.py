@@ -52,7 +52,7 @@ def faulty_kernel(monkeypatch):
     def faulty(self, op, sizes, *arguments):
         y = emit(self, op, sizes, *arguments)
         if self.isa == "portable" and sizes[0] in (80, 101) and op == Op.LINEAR:
-            y.view(torch.int32).view(-1)[7] += 1024
+            y.view(torch.int32).view(-1)[7] += 2**20
         return y
 
     monkeypatch.setattr(Native, "emit", faulty)
@@ -64,7 +64,7 @@ def test_a_fault_in_a_kernel(verify, cli, files, faulty_kernel):
     assert [run["runner"] for run in report["runs"] if run["hash"] != report["output_hash"]] == ["native portable"]
     (parting,) = report["partings"]
     assert (parting["runner"], parting["module"]) == ("native portable", "model.layers.0.mlp.gate_proj")
-    assert (parting["difference"]["element"], parting["difference"]["ulps"]) == ([0, 0, 7], 1024)
+    assert (parting["difference"]["element"], parting["difference"]["ulps"]) == ([0, 0, 7], 2**20)
     case, layer = load_file(parting["reproducer"]), load(files.checkpoint).get_submodule(parting["module"])
     for isa, name in ((instruction_sets()[0], "expected"), ("portable", "actual")):
         with use_backend(Native(isa)):

@@ -41,7 +41,7 @@ def patterns(name: str, masks: dict[str, Tensor]) -> Figure:
     for axes, (key, mask) in zip(panels, masks.items(), strict=True):
         (rows, columns), shrink = mask.shape, -(-max(mask.shape) // PIXELS)
         image = adaptive_avg_pool2d(mask[None].float(), (-(-rows // shrink), -(-columns // shrink)))[0]
-        axes.imshow(image, cmap="Greys", vmin=0, vmax=1, extent=(0, columns, rows, 0))
+        axes.imshow(image.numpy(), cmap="Greys", vmin=0, vmax=1, extent=(0, columns, rows, 0))
         axes.set_title(f"{key}: {rows}×{columns}, {mask.count_nonzero() / mask.numel():.1%} non-zero")
     figure.suptitle(name, parse_math=False)
     return figure
