@@ -1,6 +1,7 @@
 """An integer matrix in the one layout that checkpoints store and kernels read."""
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,8 +13,9 @@ from . import arithmetic
 from .errors import BadInput
 
 WORD = 64  # rows of masks and multipliers are padded to this many columns
-SPARSE_GROUP, DENSE_GROUP = 32, 16  # columns that share a multiplier
-NARROW_BLOCK_NORM = 30700.0  # steps of up to 242 can add 1,936 to a block's norm
+GROUP = 16  # columns that share a multiplier
+NARROW_BLOCK_NORM = 30700.0  # steps of up to 245 can add 1,960 to a block's norm
+TRIES = 4  # multipliers tried for each group
 CHUNK = 2**20  # elements handled at once, so that temporaries stay small
 
 
@@ -51,12 +53,20 @@ def check_finite(x: Tensor, what: str) -> None:
         raise BadInput(f"{what} holds {found}")
 
 
-def _narrow(weight: Tensor, group: int) -> tuple[Tensor, Tensor, Tensor]:
+def _narrow(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """int8 values, uint8 multipliers and row scales."""
     columns = weight.shape[1]
-    scale = arithmetic.quantise(weight, NARROW_BLOCK_NORM).scale
-    groups = pad(weight / scale, (0, padded(columns) - columns)).unflatten(1, (-1, group))
-    multipliers = arithmetic.divide(groups.abs().amax(2, keepdim=True), 127.0).ceil().clamp(min=1)
+    integers, scale = arithmetic.quantise(weight, NARROW_BLOCK_NORM)
+    groups = pad(integers.float(), (0, padded(columns) - columns)).unflatten(1, (-1, GROUP))
+    least = arithmetic.divide(groups.abs().amax(2, keepdim=True), 127.0).ceil().clamp(min=1)
+
+    def rank(extra: int) -> Tensor:
+        """By squared error, and then by `extra`. These integers stay below 2^24, so float32 adds them exactly."""
+        errors = (groups / (least + extra)).round_().mul_(least + extra).sub_(groups)
+        return errors.square_().sum(2, keepdim=True) * TRIES + extra
+
+    # In so small a group, a slightly coarser step often happens to fit better.
+    multipliers = least + reduce(torch.minimum, map(rank, range(TRIES))) % TRIES
     values = (groups / multipliers).round().flatten(1)[:, :columns]
     return values.to(torch.int8), multipliers.squeeze(2).to(torch.uint8), scale
 
@@ -69,7 +79,7 @@ class Packed(NamedTuple):
     scales: Tensor  # float32 [rows]
     mask: Tensor | None = None  # uint8 [rows, padded columns / 8], lowest bit first
     row_offsets: Tensor | None = None  # int64 [rows + 1], derived from the mask
-    multipliers: Tensor | None = None  # uint8 [rows, padded columns / group], with int8 values
+    multipliers: Tensor | None = None  # uint8 [rows, padded columns / GROUP], with int8 values
 
     @classmethod
     def quantise(cls, weight: Tensor, sparse: bool, bits: int = 16) -> Self:
@@ -83,7 +93,7 @@ class Packed(NamedTuple):
         for chunk in row_chunks(rows, columns):
             part = weight[chunk].detach().to("cpu", torch.float32)
             if bits == 8:
-                integers, steps, scale = _narrow(part, SPARSE_GROUP if sparse else DENSE_GROUP)
+                integers, steps, scale = _narrow(part)
                 multipliers.append(steps)
             else:
                 integers, scale = arithmetic.quantise(part)
@@ -116,8 +126,7 @@ class Packed(NamedTuple):
                 raise BadInput(f"the mask has bits beyond its {columns} columns")
             offsets = row_offsets(mask)
         if multipliers is not None:
-            group = DENSE_GROUP if mask is None else SPARSE_GROUP
-            expect("multipliers", multipliers, torch.uint8, rows, width // group)
+            expect("multipliers", multipliers, torch.uint8, rows, width // GROUP)
         shape = (rows, columns) if offsets is None else (int(offsets[-1]),)
         expect("values", values, torch.int16 if multipliers is None else torch.int8, *shape)
         return cls(columns, with_slack(values, columns), scales, mask, offsets, multipliers)
@@ -129,14 +138,14 @@ class Packed(NamedTuple):
     def integers(self, rows: slice | Tensor = slice(None)) -> Tensor:
         """Some rows as dense int16. A sparse matrix takes only a slice."""
         if self.mask is None or self.row_offsets is None:
-            group, dense = DENSE_GROUP, self.values[rows]
+            dense = self.values[rows]
         else:
             assert isinstance(rows, slice)
             first, last, _ = rows.indices(self.rows)
             bits = self.mask.new_tensor([1 << bit for bit in range(8)])
             kept = (self.mask[rows].unsqueeze(2) & bits).flatten(1)[:, : self.columns] != 0
             values = self.values[int(self.row_offsets[first]) : int(self.row_offsets[last])]
-            group, dense = SPARSE_GROUP, values.new_zeros(kept.shape).masked_scatter_(kept, values)
+            dense = values.new_zeros(kept.shape).masked_scatter_(kept, values)
         if self.multipliers is None:
             return dense
-        return dense.to(torch.int16) * self.multipliers[rows].repeat_interleave(group, -1)[..., : self.columns]
+        return dense.to(torch.int16) * self.multipliers[rows].repeat_interleave(GROUP, -1)[..., : self.columns]

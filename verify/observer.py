@@ -52,6 +52,10 @@ def _register_cache() -> None:
     )
 
 
+def _completeness(call: Any) -> tuple[int, int]:
+    return len(call.flat_list), sum(x is not None for x in call.flat_list)
+
+
 def _errors(expected: list[Tensor], actual: list[Tensor], rtol: float, atol: float) -> dict[str, Any]:
     forms = [[(x.dtype, list(x.shape)) for x in outputs] for outputs in (expected, actual)]
     if forms[0] != forms[1] or not expected:
@@ -99,13 +103,13 @@ class InputObserver(torch.onnx.InputObserver):
         """torch cannot export with dynamic shapes what goes into `**kwargs`. If that mattered, the replay shows it."""
         assert self.info is not None
         type(self.info).add_inputs(self.info, args, {x: kwargs[x] for x in self.info.signature_names if x in kwargs})
+        # torch's pattern for the shapes is the first longest call, even one whose cache is still empty.
+        self.info._best_candidate = max(self.info.inputs, key=_completeness)
 
     def infer_arguments(self, index_or_args_or_kwargs: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """By default those of the first call that lacks no tensor: an empty cache would be exported as always empty."""
-        if index_or_args_or_kwargs is None and self.info is not None:
-            self.info.align_inputs_none_values()
-            gaps = [sum(x is None for x in call.aligned_flat_list or ()) for call in self.info.inputs]
-            index_or_args_or_kwargs = gaps.index(min(gaps))
+        """By default those of the most complete call: an empty cache would be exported as always empty."""
+        if index_or_args_or_kwargs is None and self.info is not None and self.info.inputs:
+            index_or_args_or_kwargs = self.info.inputs.index(max(self.info.inputs, key=_completeness))
         return super().infer_arguments(index_or_args_or_kwargs, *args, **kwargs)
 
     def check_discrepancies(self, onnx_program: Any, atol: float = 1e-4, rtol: float = 1e-4) -> list[dict[str, Any]]:  # type: ignore[override]

@@ -54,8 +54,7 @@ Matrix check_matrix(const Operands& in) {
         m.mask = in.array<uint8_t>(4, 1, m.rows * m.words * 8, "mask");
         m.row_offsets = in.array<int64_t>(5, 1, m.rows + 1, "row offsets");
     }
-    const Index groups = m.words * WORD / (sparse ? SPARSE_GROUP : DENSE_GROUP);
-    if (narrow) m.multipliers = in.array<uint8_t>(6, 1, m.rows * groups, "multipliers");
+    if (narrow) m.multipliers = in.array<uint8_t>(6, 1, m.rows * m.words * (WORD / GROUP), "multipliers");
     return m;
 }
 

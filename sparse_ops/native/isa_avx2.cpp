@@ -25,7 +25,7 @@ INLINE Shorts zip_high(Shorts a, Shorts b) { return Shorts(_mm256_unpackhi_epi16
 INLINE Shorts widen(const int8_t* values) { return Shorts(_mm256_cvtepu8_epi16(load<__m128i>(values))); }
 
 // One byte of each widened pair is zero, so this product neither saturates nor needs the sign extended.
-template <int GROUP> INLINE Shorts times(Shorts widened, const uint8_t* multipliers) {
+template <int EACH> INLINE Shorts times(Shorts widened, const uint8_t* multipliers) {
     return Shorts(_mm256_maddubs_epi16(_mm256_set1_epi8(*multipliers), __m256i(widened)));
 }
 

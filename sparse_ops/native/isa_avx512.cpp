@@ -40,11 +40,11 @@ INLINE Ints4 lane_sums(Ints a, Ints b, Ints c, Ints d) {
 }
 
 // One byte of each widened pair is zero, so this product neither saturates nor needs the sign extended.
-template <int GROUP> INLINE Shorts times(Shorts widened, const uint8_t* multipliers) {
+template <int EACH> INLINE Shorts times(Shorts widened, const uint8_t* multipliers) {
     constexpr int64_t NEXT = 0x0101010101010101;
-    __m512i repeated = GROUP == SHORTS ? _mm512_set1_epi8(*multipliers)
-                                       : _mm512_shuffle_epi8(_mm512_set1_epi16(load<int16_t>(multipliers)),
-                                                             _mm512_set_epi64(NEXT, NEXT, NEXT, NEXT, 0, 0, 0, 0));
+    __m512i repeated = EACH == SHORTS ? _mm512_set1_epi8(*multipliers)
+                                      : _mm512_shuffle_epi8(_mm512_set1_epi16(load<int16_t>(multipliers)),
+                                                            _mm512_set_epi64(NEXT, NEXT, NEXT, NEXT, 0, 0, 0, 0));
     return Shorts(_mm512_maddubs_epi16(repeated, __m512i(widened)));
 }
 

@@ -21,7 +21,7 @@ template <class V> INLINE void pin(V& v) { asm("" : "+w"(v)); }
 INLINE Shorts zip_low(Shorts a, Shorts b) { return vzip1q_s16(a, b); }
 INLINE Shorts zip_high(Shorts a, Shorts b) { return vzip2q_s16(a, b); }
 INLINE Shorts widen(const int8_t* values) { return vmovl_s8(vld1_s8(values)); }
-template <int GROUP> INLINE Shorts times(Shorts widened, const uint8_t* by) { return widened * int16_t(*by); }
+template <int EACH> INLINE Shorts times(Shorts widened, const uint8_t* by) { return widened * int16_t(*by); }
 INLINE Ints4 lane_sums(Ints a, Ints b, Ints c, Ints d) { return vpaddq_s32(vpaddq_s32(a, b), vpaddq_s32(c, d)); }
 
 INLINE Ints multiply_add(Ints sums, Shorts a, Shorts b) {

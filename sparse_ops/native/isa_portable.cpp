@@ -16,7 +16,7 @@ template <class Value> constexpr int EXPANDED = 8;
 template <class V> INLINE void pin(V&) {}
 INLINE Shorts zip_low(Shorts a, Shorts b) { return __builtin_shuffle(a, b, Shorts{0, 8, 1, 9, 2, 10, 3, 11}); }
 INLINE Shorts zip_high(Shorts a, Shorts b) { return __builtin_shuffle(a, b, Shorts{4, 12, 5, 13, 6, 14, 7, 15}); }
-template <int GROUP> INLINE Shorts times(Shorts widened, const uint8_t* by) { return widened * int16_t(*by); }
+template <int EACH> INLINE Shorts times(Shorts widened, const uint8_t* by) { return widened * int16_t(*by); }
 
 INLINE Ints round_to_ints(Floats v) {
     // From 2^23 up a float32 has no fraction, so adding 2^23 rounds.

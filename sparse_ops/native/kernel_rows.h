@@ -88,8 +88,8 @@ template <class R> void row_groups(const Product& p, Index first_row, Index last
         RowGroup group{p, first, rows, Prefetch(row[0].values, count * sizeof(*R::values), PREFETCH_BYTES, passes * m.words),
                        Prefetch(row[0].mask, ROW_GROUP * 8 * m.words, PREFETCH_BYTES / 4, passes * ceil_div(m.columns, STRETCH))};
         if constexpr (R::NARROW)
-            for (Index at = 0; at < ROW_GROUP * m.words * WORD / R::GROUP; at += 64)
-                __builtin_prefetch(row[0].multipliers + PREFETCH_BYTES / 8 + at);
+            for (Index at = 0; at < ROW_GROUP * m.words * WORD / GROUP; at += 64)
+                __builtin_prefetch(row[0].multipliers + PREFETCH_BYTES / 4 + at);
         if constexpr (R::SPARSE) __builtin_prefetch(m.row_offsets + first + 32);
         __builtin_prefetch(m.scales + first + 32);
         for (Index token = 0; token < p.tokens; token += step)

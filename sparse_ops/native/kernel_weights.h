@@ -2,7 +2,6 @@
 
 template <bool SPARSE_, class Value> struct Row {
     static constexpr bool SPARSE = SPARSE_, NARROW = sizeof(Value) == 1;
-    static constexpr Index GROUP = SPARSE ? SPARSE_GROUP : DENSE_GROUP;
     static constexpr int STEP = SPARSE ? EXPANDED<Value> : SHORTS;
 
     const Value* values;
@@ -29,17 +28,24 @@ template <bool SPARSE_, class Value> struct Row {
         else scaled(0, load<Shorts>(values + word * WORD + i));
     }
 
+    INLINE void scale_group(Index first, const uint8_t* multiplier, int16_t* weights) const {
+        UNROLL for (int i = 0; i < GROUP; i += SHORTS)
+            store(weights + first + i, times<SHORTS>(widen(values + first + i), multiplier));
+    }
+
     // Lists the non-zeros from `start` to `end`: their weights, and STRIDE times their distance from `start`.
     // Returns how many there are, and writes at most WORD more than that.
     template <int16_t STRIDE> INLINE Index list(Index start, Index end, int16_t* weights, uint16_t* columns) {
         Index count = 0;
         ColumnLister<STRIDE> lister;
         for (Index word = start / WORD; word < end / WORD; word++)
-            UNROLL for (Index group = 2 * word; group < 2 * word + 2; group++) {
-                if constexpr (NARROW)
-                    UNROLL for (int i = 0; i < SPARSE_GROUP; i += SHORTS)
-                        store(weights + count + i, times<GROUP>(widen(values + count + i), multipliers + group));
-                count += lister.next(mask + 4 * group, columns + count);
+            UNROLL for (Index half = 2 * word; half < 2 * word + 2; half++) {
+                if constexpr (NARROW) {
+                    const Index second = count + __builtin_popcount(load<uint16_t>(mask + 4 * half));
+                    scale_group(count, multipliers + 2 * half, weights);
+                    scale_group(second, multipliers + 2 * half + 1, weights);
+                }
+                count += lister.next(mask + 4 * half, columns + count);
             }
         if constexpr (!NARROW)
             for (Index i = 0; i < count; i += WORD)

@@ -14,12 +14,10 @@ using Index = std::ptrdiff_t;
 constexpr Index BLOCK = 256;     // columns that share one norm bound
 constexpr Index STRETCH = 512;   // columns whose sum fits int32
 constexpr Index WORD = 64;       // columns to a mask word; rows of masks and activations are padded to it
+constexpr Index GROUP = 16;      // columns that share an 8-bit matrix's multiplier
 constexpr Index KEY_BLOCK = 32;  // keys that the cache stores together
 constexpr Index MAX_HEAD_DIM = 256;
 constexpr Index QUERY_TILE = 4;  // query rows that share one pass over the cache
-
-// Columns that share an 8-bit matrix's multiplier.
-constexpr Index SPARSE_GROUP = 32, DENSE_GROUP = 16;
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
@@ -31,7 +29,7 @@ struct Matrix {
     const void* values;          // int16, or int8 if there are multipliers
     const uint8_t* mask;         // [rows][words * 8]; null if dense
     const int64_t* row_offsets;  // [rows + 1]; null if dense
-    const uint8_t* multipliers;  // [rows][padded columns / group]; null if 16-bit
+    const uint8_t* multipliers;  // [rows][padded columns / GROUP]; null if 16-bit
     const float* scales;
 };
 

@@ -109,7 +109,7 @@ void embed(const Step& s, const Worker& w) {
         const Index row = std::min<size_t>(s.ids[t], m.rows - 1), first = row * m.columns;
         for (Index i = 0; i < m.columns; i++) {
             int value = m.multipliers ? static_cast<const int8_t*>(m.values)[first + i] *
-                                            m.multipliers[(row * m.words * WORD + i) / DENSE_GROUP]
+                                            m.multipliers[(row * m.words * WORD + i) / GROUP]
                                       : static_cast<const int16_t*>(m.values)[first + i];
             s.y[t * m.columns + i] = float(value) * m.scales[row];
         }
