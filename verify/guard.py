@@ -154,6 +154,7 @@ class Verify(ContextDecorator):
             torch.set_grad_enabled(self.backward),
         ):
             args, kwargs = tree_map_only(Tensor, lambda x: x.to(self.device), copy.deepcopy(inputs))
+            sources: dict[str, Tensor]
             sources = {f"parameter {name}": x for name, x in self.model.named_parameters() if x.requires_grad}
             if self.backward:
                 floats = {

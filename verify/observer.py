@@ -16,7 +16,7 @@ from transformers.cache_utils import DynamicLayer
 from .compare import first_difference, largest_errors, snapshot
 
 
-def _flatten_cache(cache: DynamicCache) -> tuple[list[Tensor | None], list[str]]:
+def _flatten_cache(cache: Any) -> tuple[list[Tensor | None], list[str]]:
     """An empty layer gives None twice, so that every call has the same number of leaves."""
     if any(type(layer) is not DynamicLayer for layer in cache.layers):
         raise TypeError("InputObserver takes a DynamicCache only if its layers are plain ones, with no sliding window")
@@ -113,7 +113,7 @@ class InputObserver(torch.onnx.InputObserver):
         return super().infer_arguments(index_or_args_or_kwargs, *args, **kwargs)
 
     def check_discrepancies(self, onnx_program: Any, atol: float = 1e-4, rtol: float = 1e-4) -> list[dict[str, Any]]:  # type: ignore[override]
-        """Replays each call in ONNX Runtime, from a file or an `ONNXProgram`. docs/changing-models.md lists the keys."""
+        """Replays each call in ONNX Runtime, from a file or an `ONNXProgram`. docs/changing-models.md has the keys."""
         if self.info is None or not self.info.inputs:
             raise RuntimeError("no calls were observed")
         is_file = isinstance(onnx_program, str | Path)
@@ -121,7 +121,14 @@ class InputObserver(torch.onnx.InputObserver):
         session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
         names, rows = [x.name for x in session.get_inputs()], []
         for index, (outputs, seconds) in enumerate(zip(self.info.flat_outputs, self.info.latencies, strict=True)):
-            row = {"index": index, "SUCCESS": False, "abs": None, "rel": None, "ulps": None, "bitwise": False}
+            row: dict[str, Any] = {
+                "index": index,
+                "SUCCESS": False,
+                "abs": None,
+                "rel": None,
+                "ulps": None,
+                "bitwise": False,
+            }
             row |= {"duration_torch": seconds, "ort_duration": None}
             try:
                 inputs = [x for x in self.infer_arguments(index, flat=True) if x is not None]

@@ -28,7 +28,8 @@ def second_moments(
 
     The blocks' inputs wait on disk, so that memory does not grow with their number.
     """
-    shapes, depth, found = block_shapes(model.base.config), model.config.num_hidden_layers, {}
+    shapes, depth = block_shapes(model.base.config), model.config.num_hidden_layers
+    found: dict[str, Tensor] = {}
     work = 3 * depth - 2 * min(blocks)  # a backward pass costs two forward ones
     with TemporaryDirectory(dir=scratch) as folder:
         hidden = model.embed(ids)

@@ -51,7 +51,9 @@ def graph(model: onnx.ModelProto, most: int) -> Figure:
     """The first `most` nodes, each a row below the last of its inputs. Constants and weights are left out."""
     nodes = [node for node in model.graph.node if node.op_type != "Constant"]
     used = {name for node in nodes[:most] for name in node.input}
-    boxes = [(x.name, [], [x.name]) for x in model.graph.input if x.name in used]
+    boxes: list[tuple[str, list[str], list[str]]] = [
+        (x.name, [], [x.name]) for x in model.graph.input if x.name in used
+    ]
     boxes += [(node.op_type, list(node.input), list(node.output)) for node in nodes[:most]]
     maker = {name: index for index, (_, _, outputs) in enumerate(boxes) for name in outputs}
     edges = [(maker[name], index) for index, (_, inputs, _) in enumerate(boxes) for name in inputs if name in maker]
