@@ -1,6 +1,6 @@
-# Each target sets up .venv first. To choose a build of torch: make demo TORCH=torch==2.13.0
+# Each target sets up .venv first. To choose another torch: make test TORCH=torch==2.11.0
 PYTHON ?= python3
-TORCH ?= torch
+TORCH ?= torch==2.13.0
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO := build/demo
 BIN := .venv/bin
