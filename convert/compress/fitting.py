@@ -40,6 +40,16 @@ def install(block: nn.Module, factors: Factors) -> None:
         weight.data = product(a.to(weight.device), b.to(weight.device).T).contiguous()
 
 
+def _kept_near(weight: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Fitted to outputs, very sparse factors can end further from the weight than zero is, which conversion refuses.
+
+    Any multiple of the product below twice the best one is closer than that.
+    """
+    whole = product(a, b.T)
+    best = float((whole * weight).sum() / whole.square().sum())
+    return (a * 1.8 * best if 0 < 1.8 * best < 1 else a), b
+
+
 @dataclass(frozen=True)
 class Fitter:
     model: FloatModel
@@ -73,7 +83,7 @@ class Fitter:
         rows = self.plan.row_weights.get(name, torch.ones(len(weight))).to(weight.device)[:, None]
         rows = rows / (target * rows).square().mean().sqrt().clamp(min=1e-20)
         a, b = factorise(target * rows, correlation, self.plan.counts[name], PUBLISHED if self.published else OURS)
-        return (a / rows).contiguous(), (b / columns).contiguous()
+        return _kept_near(weight, (a / rows).contiguous(), (b / columns).contiguous())
 
     def fit_block(self, index: int, block: nn.Module, dense: nn.Module, streams: Streams) -> Factors:
         """Leaves the factors' products in `block`. The ranks deal out each stage's layers."""

@@ -119,6 +119,13 @@ def test_dead_rows_and_columns(files, text):
     assert load(files.root / "out")(IDS).logits.isfinite().all()
 
 
+@pytest.mark.parametrize("sparsity", [0.9, 0.95])
+def test_very_sparse_factors_still_convert(files, sparsity):
+    errors = []
+    compress(files.base, files.root / "out", Settings(sparsity, **QUICK), progress=lambda x, _: errors.append(x.error))
+    assert 0.9 < max(errors) < 1
+
+
 def test_json_lines(tmp_path):
     path = tmp_path / "text.jsonl"
     path.write_bytes('\ufeff{"text": "a\u2028b"}\r\n\r\n"c"\r\n'.encode())
