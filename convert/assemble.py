@@ -1,6 +1,7 @@
 """Named tensors to modules, and back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import TypeVar
 
 import torch
@@ -11,14 +12,19 @@ from ..sparse_ops.decoder import MLP, Attention, Block, Decoder
 from ..sparse_ops.errors import about
 from ..sparse_ops.modules import Embedding, Linear, Matrix, RMSNorm
 from ..sparse_ops.packed import Packed
+from ..sparse_ops.split import Split, SplitMatrix
 from .config import SamebitsConfig, block_shapes, has_bias, head_shape, rotary
 
 Parts = Iterable[tuple[str, nn.Module]]
 M = TypeVar("M", bound=nn.Module)
+Splits = Mapping[str, Split]  # by matrix, those of which the tensors are one rank's rows
+WHOLE: Splits = MappingProxyType({})
 
 
 def named_tensors(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     """Parameters and buffers. A shared one appears once, under its first name."""
+    if any(isinstance(x, SplitMatrix) for x in module.modules()):
+        raise BadInput("this process holds only its share of the model; load it without tensor_parallel")
     return {name: x.detach() for name, x in (*module.named_parameters(prefix), *module.named_buffers(prefix))}
 
 
@@ -32,28 +38,29 @@ def _take(tensors: dict[str, Tensor], name: str) -> Tensor:
     return tensors.pop(name)
 
 
-def _matrix(tensors: dict[str, Tensor], name: str, columns: int) -> Matrix:
+def _matrix(tensors: dict[str, Tensor], name: str, columns: int, splits: Splits) -> Matrix:
     values, scales = _take(tensors, f"{name}.values"), _take(tensors, f"{name}.scales")
     mask, multipliers = tensors.pop(f"{name}.mask", None), tensors.pop(f"{name}.multipliers", None)
     with about(name):
-        return Matrix(Packed.checked(columns, values, scales, mask, multipliers))
+        packed = Packed.checked(columns, values, scales, mask, multipliers)
+    return SplitMatrix(packed, splits[name]) if name in splits else Matrix(packed)
 
 
-def take_linear(tensors: dict[str, Tensor], name: str, m: int, n: int, biased: bool) -> Linear:
+def take_linear(tensors: dict[str, Tensor], name: str, m: int, n: int, biased: bool, splits: Splits = WHOLE) -> Linear:
     """Takes the layer's tensors out of `tensors`."""
     bias = _take(tensors, f"{name}.bias") if biased else None
     layer: Linear
     if f"{name}.b.values" in tensors:
-        b = _matrix(tensors, f"{name}.b", n)
-        layer = SparsifiedLinear(_matrix(tensors, f"{name}.a", b.rows), b, bias)
+        b = _matrix(tensors, f"{name}.b", n, splits)
+        layer = SparsifiedLinear(_matrix(tensors, f"{name}.a", b.rows, splits), b, bias)
     else:
-        layer = DenseLinear(_matrix(tensors, f"{name}.matrix", n), bias)
+        layer = DenseLinear(_matrix(tensors, f"{name}.matrix", n, splits), bias)
     if layer.m != m:
         raise BadInput(f"{name} has {layer.m} rows, but the config implies {m}")
     return layer
 
 
-def assemble(config: SamebitsConfig, tensors: dict[str, Tensor]) -> tuple[Decoder, Linear]:
+def assemble(config: SamebitsConfig, tensors: dict[str, Tensor], splits: Splits = WHOLE) -> tuple[Decoder, Linear]:
     """The decoder and `lm_head`. Empties `tensors`, all of which must agree with the config."""
 
     def agreeing(name: str, module: M) -> M:
@@ -72,7 +79,7 @@ def assemble(config: SamebitsConfig, tensors: dict[str, Tensor]) -> tuple[Decode
     def block(index: int) -> Block:
         prefix = f"model.layers.{index}"
         q, k, v, o, gate, up, down = (
-            take_linear(tensors, f"{prefix}.{name}", m, n, has_bias(config, f"{prefix}.{name}"))
+            take_linear(tensors, f"{prefix}.{name}", m, n, has_bias(config, f"{prefix}.{name}"), splits)
             for name, (m, n) in block_shapes(config).items()
         )
         attention = Attention(index, head_shape(config)[0], q, k, v, o)
@@ -80,9 +87,9 @@ def assemble(config: SamebitsConfig, tensors: dict[str, Tensor]) -> tuple[Decode
         return Block(first, attention, second, MLP(gate, up, down))
 
     table = (config.vocab_size, config.hidden_size)
-    embedding = head = take_linear(tensors, "model.embed_tokens", *table, biased=False)
+    embedding = head = take_linear(tensors, "model.embed_tokens", *table, biased=False, splits=splits)
     if not config.tie_word_embeddings:
-        head = take_linear(tensors, "lm_head", *table, biased=False)
+        head = take_linear(tensors, "lm_head", *table, biased=False, splits=splits)
     blocks = [block(index) for index in range(config.num_hidden_layers)]
     waves = agreeing("model.rotary_emb", rotary(config))
     decoder = Decoder(Embedding(embedding.matrices()[0]), waves, blocks, norm("model.norm"))

@@ -93,28 +93,40 @@ def read_config(folder: Path) -> SamebitsConfig:
         return stored_config(settings)
 
 
-def check_digests(tensors: dict[str, Tensor], digests: dict[str, str]) -> None:
-    if odd := tensors.keys() ^ digests.keys():
+def compare_digests(found: dict[str, str], recorded: dict[str, str]) -> None:
+    if odd := found.keys() ^ recorded.keys():
         raise Damaged(f"it is damaged: the tensor {min(odd)} is missing, or has no recorded SHA-256")
-    for name, tensor in tensors.items():
-        if tensor_digest(tensor) != digests[name]:
+    for name, digest in found.items():
+        if digest != recorded[name]:
             raise Damaged(f"it is damaged: the tensor {name} does not match its SHA-256")
+
+
+def check_digests(tensors: dict[str, Tensor], recorded: dict[str, str]) -> None:
+    compare_digests({name: tensor_digest(tensor) for name, tensor in tensors.items()}, recorded)
+
+
+def read_manifest(folder: Path) -> dict[Path, dict[str, str]]:
+    """Each shard, and its tensors' digests."""
+    manifest = hub.read_json(folder / MANIFEST).get("sha256")
+    if not isinstance(manifest, dict) or not all(isinstance(digests, dict) for digests in manifest.values()):
+        raise Damaged(f"{folder / MANIFEST}: it is damaged: it lists no shards")
+    return {folder / Path(shard).name: digests for shard, digests in manifest.items()}
+
+
+def open_shard(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, FileNotFoundError) as error:
+        raise Damaged(f"{path}: it is damaged or missing: {error}") from error
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     """All of them, each checked against the manifest."""
-    manifest = hub.read_json(folder / MANIFEST).get("sha256")
-    if not isinstance(manifest, dict) or not all(isinstance(digests, dict) for digests in manifest.values()):
-        raise Damaged(f"{folder / MANIFEST}: it is damaged: it lists no shards")
     tensors: dict[str, Tensor] = {}
-    for shard, digests in manifest.items():
-        with about(path := folder / Path(shard).name):
-            try:
-                with safe_open(path, "pt") as file:
-                    # Copied, so that what was checked cannot change with the file.
-                    found = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            except (SafetensorError, FileNotFoundError) as error:
-                raise Damaged(f"it is damaged or missing: {error}") from error
+    for path, digests in read_manifest(folder).items():
+        with open_shard(path) as file, about(path):
+            # Copied, so that what was checked cannot change with the file.
+            found = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             check_digests(found, digests)
         tensors |= found
     return tensors

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from samebits.scripts.cli import (
     OK,
+    device_option,
     option,
     overwrite_option,
     positive,
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(parser, "peers", nargs="*", choices=("transformers", "llama.cpp"), help="for the model (default: installed)")
     option(parser, "contexts", type=positive, nargs="+", metavar="N", help="also measure memory at these lengths")
     option(parser, "rounds", type=positive, default=5, metavar="N", help="to take the median of (default: 5)")
+    device_option(parser)
     option(parser, "threads", type=positive, metavar="N", help="default: torch's")
     option(parser, "output", type=with_suffix(".csv", ".json"), metavar="FILE", help="write the rows: .csv or .json")
     option(parser, "plot", type=with_suffix(".png", ".svg", ".pdf"), metavar="FILE", help="draw them")
@@ -40,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _row(x: "Timing") -> list[str]:
     speedup = f"{x.speedup:.2f}× {x.against}" if x.speedup else ""
-    rates = [f"{x.seconds * 1e3:.3f}", f"{x.tokens / x.seconds:,.1f}", f"{x.gigabytes_per_second:.1f}"]
+    rates = [f"{x.seconds * 1e3:.4f}", f"{x.tokens / x.seconds:,.1f}", f"{x.gigabytes_per_second:.1f}"]
     return [x.work, str(x.tokens), x.runner, *rates, speedup]
 
 
@@ -60,18 +62,21 @@ def _memory(model: "SamebitsForCausalLM", contexts: list[int]) -> dict[str, Any]
 def run(args: argparse.Namespace) -> int:
     import torch
 
+    from samebits.sparse_ops.devices import find_device
     from samebits.verify.bench import files, layers, models, suite
 
     torch.set_num_threads(args.threads or torch.get_num_threads())
-    subject, peers = suite.Subject(args.subject, args.sparsity, args.bits), suite.choose_peers(args.peers)
+    if (device := find_device(args.device)).type == "cuda":
+        torch.cuda.set_device(device)
+    subject, peers = suite.Subject(args.subject, args.sparsity, args.bits), suite.choose_peers(args.peers, device)
     with ExitStack() as stack:
         output, plot = staged_outputs(stack, args.overwrite, args.output, args.plot)
         with status() as say:
-            machine, model, timings = suite.machine(), None, []
+            machine, model, timings = suite.machine(device), None, []
             if args.only == "model" or args.contexts or (args.only is None and subject.is_whole_model):
-                model = subject.model(peers)
+                model = subject.model(peers).to(device)
             if args.only != "model":
-                for timing in layers.time_layers(subject.layers(), args.tokens, args.rounds):
+                for timing in layers.time_layers(subject.layers(), args.tokens, args.rounds, device):
                     say(f"timed {timing.work} with {timing.tokens} tokens")
                     timings.append(timing)
             if model is not None and args.only != "layers":
@@ -83,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
             )
         )
         print_table(["work", ">tokens", "runner", ">ms", ">tokens/s", ">GB/s", "speed-up"], map(_row, timings))
-        if model is not None and args.peers is None and "llama.cpp" not in peers:
+        if model is not None and args.peers is None and device.type == "cpu" and "llama.cpp" not in peers:
             print("llama.cpp was not timed: it needs llama-cpp-python and gguf")
         memory = _memory(model, args.contexts) if model is not None and args.contexts else None
         if output and output.suffix == ".csv":

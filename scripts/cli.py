@@ -1,6 +1,7 @@
 """What all commands share: option spellings, plain-text output and exit statuses."""
 
 import argparse
+import os
 import sys
 import traceback
 import warnings
@@ -29,6 +30,10 @@ def option(parser: Any, name: str, **settings: Any) -> None:
 
 def overwrite_option(parser: argparse.ArgumentParser) -> None:
     option(parser, "overwrite", action="store_true", help="replace an existing output")
+
+
+def device_option(parser: argparse.ArgumentParser) -> None:
+    option(parser, "device", default="cpu", help="cpu (the default), cuda or cuda:N")
 
 
 def positive(text: str) -> int:
@@ -67,7 +72,9 @@ def print_table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
 @contextmanager
 def status() -> Iterator[Callable[[str], None]]:
     """Yields a function that says, on a terminal, what is being waited for."""
-    with console(stderr=True).status("starting") as spinner:
+    screen = console(stderr=True)
+    screen.quiet = os.environ.get("RANK", "0") != "0"
+    with screen.status("starting") as spinner:
         yield lambda text: spinner.update(Text(text))
 
 

@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 from functools import partial
 
-from samebits.scripts.cli import OK, option, positive
+from samebits.scripts.cli import OK, device_option, option, positive
 from samebits.scripts.progress import phases
 
 
@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(parser, "context", type=positive, default=512, metavar="N", help="tokens in a window (default: 512)")
     option(parser, "windows", type=positive, metavar="N", help="use only the first N (default: all)")
     option(parser, "base_model", metavar="MODEL", help="also compare with this model in stock float32")
+    device_option(parser)
     option(parser, "json", action="store_true", help="print JSON")
 
 
@@ -29,6 +30,7 @@ def run(args: argparse.Namespace) -> int:
             context=args.context,
             windows=args.windows,
             base_model=args.base_model,
+            device=args.device,
             advance=advance,
         )
     if args.json:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from samebits.scripts.cli import OK, option, overwrite_option, positive, staged_outputs
+from samebits.scripts.cli import OK, device_option, option, overwrite_option, positive, staged_outputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(parser, "top_k", type=int, metavar="K", help="sample from the K likeliest tokens")
     option(parser, "top_p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")
     option(parser, "seed", type=int, help="default: 0")
+    device_option(parser)
     option(parser, "receipt", type=Path, metavar="FILE", help="write a receipt, for `verify --replay`")
     overwrite_option(parser)
 
@@ -28,21 +29,26 @@ def run(args: argparse.Namespace) -> int:
     from samebits.convert.hf import load_model
     from samebits.convert.hub import load_tokenizer
     from samebits.sparse_ops import Sampler
+    from samebits.sparse_ops.ranks import join_ranks
     from samebits.verify.generation import generate, prompt_ids
     from samebits.verify.receipts import generation_receipt
 
     given = {
         name: value for name in ("temperature", "top_k", "top_p", "seed") if (value := getattr(args, name)) is not None
     }
-    sampler = replace(Sampler(temperature=1.0), **given) if given else Sampler()
-    model, tokenizer = load_model(args.checkpoint), load_tokenizer(args.checkpoint)
-    ids = prompt_ids(tokenizer, args.prompt, args.chat)
-    streamer = TextStreamer(tokenizer, skip_prompt=args.chat, skip_special_tokens=True)
+    ranks = join_ranks()
+    sampler = ranks.from_first(lambda: replace(Sampler(temperature=1.0), **given) if given else Sampler())
+    model, tokenizer = load_model(args.checkpoint, args.device, tensor_parallel=True), load_tokenizer(args.checkpoint)
+    ids = ranks.from_first(lambda: prompt_ids(tokenizer, args.prompt, args.chat))
+    streamer = TextStreamer(tokenizer, skip_prompt=args.chat, skip_special_tokens=True) if ranks.rank == 0 else None
     with ExitStack() as stack:
-        (receipt,) = staged_outputs(stack, args.overwrite, args.receipt)
-        result = generate(model, ids, args.max_new_tokens, sampler, streamer, hashing=bool(receipt))
-        if receipt:
-            generation_receipt(model, tokenizer, args.prompt, args.chat, ids, sampler, result).write(receipt)
+        (path,) = ranks.from_first(lambda: staged_outputs(stack, args.overwrite, args.receipt))
+        result = generate(model, ids, args.max_new_tokens, sampler, streamer, hashing=bool(path))
+        receipt = path and generation_receipt(model, tokenizer, args.prompt, args.chat, ids, sampler, result)
+        if ranks.rank:
+            return OK
+        if path and receipt:
+            receipt.write(path)
     rate = f", then a median of {result.tokens_per_second:.1f} tokens/s" if result.tokens_per_second else ""
     print(
         f"{len(result.tokens)} tokens; first token in {result.first_token_seconds * 1e3:.0f} ms{rate}", file=sys.stderr

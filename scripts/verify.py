@@ -20,6 +20,7 @@ from samebits.scripts.cli import (
 )
 
 if TYPE_CHECKING:
+    from samebits.sparse_ops.ranks import Ranks
     from samebits.verify import Verdict
 
 TEXT_TOKENS = 1024
@@ -27,6 +28,9 @@ TEXT_TOKENS = 1024
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CKPT")
+    option(
+        parser, "devices", type=lambda x: x.replace(",", " ").split(), help="such as cpu,cuda (default: all present)"
+    )
     option(parser, "onnx", metavar="DIR", help="an export to check (default: a temporary one)")
     source = parser.add_mutually_exclusive_group()
     option(source, "prompt", metavar="TEXT", help="the input (default: seeded token ids)")
@@ -68,10 +72,11 @@ def print_verdict(verdict: "Verdict") -> None:
     for parting in verdict.partings:
         print(parting)
     if verdict.ok and len(verdict.runs) > 1:
-        print(f"OK: all {len(verdict.runs)} runs gave the same bytes")
+        split = f", with the model split over {verdict.world_size} processes" if verdict.world_size > 1 else ""
+        print(f"OK: all {len(verdict.runs)} runs gave the same bytes{split}")
 
 
-def _verdict(args: argparse.Namespace, say: Callable[[str], None]) -> "Verdict":
+def _verdict(args: argparse.Namespace, ranks: "Ranks", say: Callable[[str], None]) -> "Verdict":
     from samebits.convert.texts import read_text
     from samebits.sparse_ops import BadInput
     from samebits.verify import verify_checkpoint
@@ -84,31 +89,36 @@ def _verdict(args: argparse.Namespace, say: Callable[[str], None]) -> "Verdict":
         and any(args.reproducer.parent.glob(f"{args.reproducer.stem}*{args.reproducer.suffix}"))
     ):
         raise BadInput(f"{args.reproducer}, or a numbered one beside it, already exists; pass --overwrite")
+    shared = {"devices": args.devices, "tensor_parallel": True, "onnx": args.onnx, "reproducer": args.reproducer}
     if args.replay:
         for name in ("tokens", "expect", "base_model", "tensors_path", "receipt"):
             if getattr(args, name) is not None:
                 raise BadInput(f"--{name} does not go with --replay")
-        receipt = Receipt.read(args.replay)
-        return replay_receipt(args.checkpoint, receipt, onnx=args.onnx, reproducer=args.reproducer, status=say)
+        receipt = ranks.from_first(lambda: Receipt.read(args.replay))
+        return replay_receipt(args.checkpoint, receipt, status=say, **shared)
     return verify_checkpoint(
         args.checkpoint,
-        onnx=args.onnx,
-        prompt=read_text(args.text) if args.text else args.prompt,
+        prompt=ranks.from_first(lambda: read_text(args.text) if args.text else args.prompt),
         tokens=args.tokens or (TEXT_TOKENS if args.text else None),
         seed=args.seed,
         expect=args.expect,
         base_model=args.base_model,
         tensors_path=args.tensors_path,
         with_receipt=args.receipt is not None,
-        reproducer=args.reproducer,
         status=say,
+        **shared,
     )
 
 
 def run(args: argparse.Namespace) -> int:
+    from samebits.sparse_ops.ranks import join_ranks
+
+    ranks = join_ranks()
     with ExitStack() as stack, status() as say:
-        receipt, report = staged_outputs(stack, args.overwrite, args.receipt, args.report)
-        verdict = _verdict(args, say)
+        receipt, report = ranks.from_first(lambda: staged_outputs(stack, args.overwrite, args.receipt, args.report))
+        verdict = _verdict(args, ranks, say)
+        if ranks.rank:  # a failing status here would have torchrun stop rank 0 before it had said why
+            return OK
         if receipt and verdict.receipt:
             verdict.receipt.write(receipt)
         if report:

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from .devices import find_device, gpu_problem
 from .errors import BadInput
 from .packed import Packed
 
@@ -55,7 +57,16 @@ def ops(x: Value) -> Backend:
         return chosen
     if x.is_cpu:
         return _default_native()
-    raise BadInput(f"there are no fast kernels for {x.device}; `with use_backend(Reference()):` runs there, slowly")
+    return gpu_backend(x.device)
+
+
+@cache
+def gpu_backend(device: torch.device) -> Backend:
+    if problem := gpu_problem(find_device(device).index):
+        raise BadInput(f"{device}: {problem}; `with use_backend(Reference()):` runs there, slowly")
+    from .gpu.eager import Triton
+
+    return Triton()
 
 
 def _default_native() -> Backend:

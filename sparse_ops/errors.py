@@ -1,4 +1,4 @@
-"""The two ways in which input can be wrong."""
+"""The errors that are not faults in samebits."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,10 @@ class BadInput(ValueError):
 
 class Damaged(BadInput):
     """A file of ours that no longer matches its own hashes."""
+
+
+class LostRank(ConnectionError):
+    """Another process of a distributed run has died, or stopped answering."""
 
 
 @contextmanager

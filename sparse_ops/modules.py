@@ -9,9 +9,17 @@ from torch import Tensor, nn
 
 from . import arithmetic
 from .backend import Value, ops
+from .devices import find_device
 from .errors import BadInput
 from .factors import DoubleSparseLegacy, canonical_factors
 from .packed import Packed, check_finite, row_offsets, with_slack
+
+STORED = ("values", "scales", "mask", "multipliers")
+
+
+def _target(fn: Callable[[Tensor], Tensor], like: Tensor) -> torch.device:
+    """Where `Module._apply`'s function would put a tensor."""
+    return fn(like.new_empty(0)).device
 
 
 class Exact(nn.Module):
@@ -23,6 +31,13 @@ class Exact(nn.Module):
             return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
 
         return super()._apply(move, recurse)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Refuses a device that is absent or cannot be exact, before anything has moved."""
+        for device in (*args[:1], kwargs.get("device")):
+            if isinstance(device, str | torch.device) and str(device) != "meta":
+                find_device(device)
+        return super().to(*args, **kwargs)
 
 
 def exact_vector(x: Tensor, what: str) -> Tensor:
@@ -49,17 +64,41 @@ class Matrix(Exact):
 
     def __init__(self, packed: Packed) -> None:
         super().__init__()
-        self.rows, self.columns, self.row_offsets = packed.rows, packed.columns, packed.row_offsets
-        for name in ("values", "scales", "mask", "multipliers"):
+        self.rows, self.columns = packed.rows, packed.columns
+        self._hold(packed)
+
+    def _hold(self, packed: Packed) -> None:
+        self.row_offsets, self.runs = packed.row_offsets, packed.runs
+        for name in STORED:
             if (tensor := getattr(packed, name)) is not None:
-                self.register_buffer(name, tensor)
+                self.register_buffer(name, with_slack(tensor, self.columns) if name == "values" else tensor)
+        self._repacked = self._edits()
+
+    def _edits(self) -> list[tuple[int, int]]:
+        """Changes when a stored tensor is replaced, or written to."""
+        return [(id(x), 0 if x.is_inference() else x._version) for x in self._buffers.values() if x is not None]
+
+    def _stored(self) -> Packed:
+        held: dict[str, Any] = self._buffers
+        stored = (held["values"], held["scales"], held.get("mask"), self.row_offsets, held.get("multipliers"))
+        return Packed(self.columns, *stored, self.runs)
+
+    def _derive(self) -> None:
+        stored = self._stored()
+        offsets = None if stored.mask is None else row_offsets(stored.mask)
+        self._hold(stored._replace(row_offsets=offsets).to(self.scales.device))
 
     @property
     def packed(self) -> Packed:
-        held: dict[str, Any] = self._buffers
-        return Packed(
-            self.columns, held["values"], held["scales"], held.get("mask"), self.row_offsets, held.get("multipliers")
-        )
+        if self.runs is not None and not torch.compiler.is_compiling() and self._edits() != self._repacked:
+            self._derive()
+        return self._stored()
+
+    def product(self, x: Value, bias: Tensor | None) -> Value:
+        return ops(x).linear(x, self.packed, bias)
+
+    def lookup(self, ids: Value) -> Value:
+        return ops(ids).embed(ids, self.packed)
 
     @property
     def bits(self) -> int:
@@ -70,8 +109,13 @@ class Matrix(Exact):
         """How many values it stores: the non-zeros, if it is sparse."""
         return self.values.numel()
 
+    @property
+    def nbytes(self) -> int:
+        """As stored."""
+        return sum(x.nbytes for x in self.buffers())
+
     def to_dense(self) -> Tensor:
-        return self.packed.integers().float() * self.scales[:, None]
+        return self.packed.stored_on(self.scales.device).integers().float() * self.scales[:, None]
 
     def to_csr(self) -> Tensor:
         return self.to_dense().to_sparse_csr()
@@ -80,17 +124,16 @@ class Matrix(Exact):
         return f"{self.rows}×{self.columns}, bits={self.bits}, density={self.stored / self.rows / self.columns:.3f}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self.values = with_slack(self.values, self.columns)
-        if self.row_offsets is not None:
-            self.row_offsets = self.row_offsets.to(self.values.device)
+        device = _target(fn, self.scales)
+        if device.type == self.scales.device.type == "cpu":  # not a move: `share_memory`, say
+            super()._apply(fn, recurse)
+        if device != self.scales.device or device.type == "cpu":
+            self._hold(self._stored().to(device))
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self.values = with_slack(self.values, self.columns)
-        if (mask := self.packed.mask) is not None:
-            self.row_offsets = row_offsets(mask)
+        self._derive()
 
 
 class Linear(Exact):
@@ -133,12 +176,11 @@ class Linear(Exact):
         return reduce(torch.matmul, [matrix.to_dense() for matrix in reversed(self.matrices())])
 
     def forward(self, x: Value) -> Value:
-        chain = [matrix.packed for matrix in self.matrices()]
+        chain = self.matrices()
         x = _activations(x, chain[0].columns, chain[0].scales.device)
-        backend = ops(x)
-        for packed in chain[:-1]:
-            x = backend.linear(x, packed, None)
-        return backend.linear(x, chain[-1], self.bias)
+        for matrix in chain[:-1]:
+            x = matrix.product(x, None)
+        return chain[-1].product(x, self.bias)
 
 
 class DenseLinear(Linear):
@@ -196,7 +238,7 @@ class Embedding(Exact):
     def forward(self, ids: Value) -> Value:
         if isinstance(ids, Tensor) and not torch.compiler.is_compiling():
             self.check(ids)
-        return ops(ids).embed(ids, self.matrix.packed)
+        return self.matrix.lookup(ids)
 
 
 class RMSNorm(Exact):

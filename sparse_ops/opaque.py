@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 from .backend import ops
+from .gpu.runs import Runs
 from .packed import Packed
 
 
@@ -23,9 +24,11 @@ def _linear(
     mask: Tensor | None,
     row_offsets: Tensor | None,
     multipliers: Tensor | None,
+    runs: list[Tensor],
     bias: Tensor | None,
 ) -> Tensor:
-    return ops(x).linear(x, Packed(x.shape[-1], values, scales, mask, row_offsets, multipliers), bias).contiguous()
+    matrix = Packed(x.shape[-1], values, scales, mask, row_offsets, multipliers, Runs(*runs) if runs else None)
+    return ops(x).linear(x, matrix, bias).contiguous()
 
 
 @custom_op("samebits::rotary", mutates_args=())
@@ -55,7 +58,8 @@ class Opaque:
         return _embed(ids, matrix.values, matrix.scales, matrix.multipliers)
 
     def linear(self, x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
-        return _linear(x, matrix.values, matrix.scales, matrix.mask, matrix.row_offsets, matrix.multipliers, bias)
+        stored = (matrix.values, matrix.scales, matrix.mask, matrix.row_offsets, matrix.multipliers)
+        return _linear(x, *stored, [] if matrix.runs is None else list(matrix.runs), bias)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: Tensor) -> Tensor:
         return _elementwise("rms_norm", x, [weight, eps])

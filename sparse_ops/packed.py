@@ -11,20 +11,22 @@ from torch.nn.functional import pad
 
 from . import arithmetic
 from .errors import BadInput
+from .gpu.runs import Runs
 
 WORD = 64  # rows of masks and multipliers are padded to this many columns
 GROUP = 16  # columns that share a multiplier
 NARROW_BLOCK_NORM = 30700.0  # steps of up to 245 can add 1,960 to a block's norm
 TRIES = 4  # multipliers tried for each group
 CHUNK = 2**20  # elements handled at once, so that temporaries stay small
+GPU_CHUNK = 2**24
 
 
 def padded(columns: int) -> int:
     return -(-columns // WORD) * WORD
 
 
-def row_chunks(rows: int, columns: int) -> Iterator[slice]:
-    step = max(1, CHUNK // columns)
+def row_chunks(rows: int, columns: int, on_gpu: bool = False) -> Iterator[slice]:
+    step = max(1, (GPU_CHUNK if on_gpu else CHUNK) // columns)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
@@ -80,6 +82,7 @@ class Packed(NamedTuple):
     mask: Tensor | None = None  # uint8 [rows, padded columns / 8], lowest bit first
     row_offsets: Tensor | None = None  # int64 [rows + 1], derived from the mask
     multipliers: Tensor | None = None  # uint8 [rows, padded columns / GROUP], with int8 values
+    runs: Runs | None = None  # of a sparse matrix on a GPU, derived; the stored tensors then stay on the host
 
     @classmethod
     def quantise(cls, weight: Tensor, sparse: bool, bits: int = 16) -> Self:
@@ -134,6 +137,20 @@ class Packed(NamedTuple):
     @property
     def rows(self) -> int:
         return self.scales.shape[0]
+
+    def stored_on(self, device: torch.device | str) -> Self:
+        """Every stored tensor on `device`, without `runs`."""
+        return type(self)(self.columns, *(x if x is None else x.to(device) for x in self[1:-1]))  # type: ignore
+
+    def runs_on(self, device: torch.device | str) -> Runs:
+        there = self.stored_on(device)
+        return Runs.of(map(there.integers, row_chunks(self.rows, self.columns, there.values.is_cuda)))
+
+    def to(self, device: torch.device | str) -> Self:
+        """As that device's kernels want it."""
+        if self.mask is None or torch.device(device).type != "cuda":
+            return self.stored_on(device)
+        return self.stored_on("cpu")._replace(scales=self.scales.to(device), runs=self.runs_on(device))
 
     def integers(self, rows: slice | Tensor = slice(None)) -> Tensor:
         """Some rows as dense int16. A sparse matrix takes only a slice."""

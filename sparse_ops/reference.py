@@ -47,7 +47,8 @@ class Reference:
 
     def linear(self, x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
         integers, scale = arithmetic.quantise(x.reshape(-1, matrix.columns))
-        sums = [self.sums(integers, matrix.integers(rows)) for rows in row_chunks(matrix.rows, matrix.columns)]
+        matrix, chunks = matrix.stored_on(x.device), row_chunks(matrix.rows, matrix.columns, x.is_cuda)
+        sums = [self.sums(integers, matrix.integers(rows)) for rows in chunks]
         return arithmetic.rescale(torch.cat(sums, 1), matrix.scales, scale, bias).view(*x.shape[:-1], matrix.rows)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, head_dim: int) -> Tensor:

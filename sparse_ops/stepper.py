@@ -1,9 +1,10 @@
-"""Runs a decoder over new tokens: as one native program where nothing watches its modules, else module by module."""
+"""Runs a decoder over new tokens: as a native program or a CUDA graph, or module by module if one is watched."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,9 @@ from .cache import KVCache
 from .decoder import MLP, Attention, Block, Decoder
 from .modules import DenseLinear, Embedding, Matrix, RMSNorm, Rotary, SparsifiedLinear
 from .native import Native, Program
+
+if TYPE_CHECKING:
+    from .gpu.graphs import Graphs
 
 RECORDABLE = {
     Decoder,
@@ -46,6 +50,8 @@ class Recording:
         found: list[Any] = []
         for module in self.modules:
             held = vars(module)
+            if isinstance(module, Matrix) and module.runs is not None:
+                found += [x.data_ptr() for x in module.packed.runs or ()]  # made again if the values were edited
             tensors = chain(held["_buffers"].values(), held["_parameters"].values(), [held.get("row_offsets")])
             found += [tensor.data_ptr() for tensor in tensors if tensor is not None]
             found += [*held["_modules"].values(), held.get("forward"), id(held.get("bias"))]
@@ -67,6 +73,13 @@ class Recording:
             width = self.embedding.embedding_dim
             self._programs[embedded, with_head] = Program(forward, width, cache.kv_heads, cache.head_dim)
         return self._programs[embedded, with_head]
+
+    @cached_property
+    def graphs(self) -> "Graphs":
+        from .gpu.graphs import Graphs
+
+        decoder, head = self.decoder, self.head  # not `self`: a cycle would keep the graphs' memory
+        return Graphs(lambda *inputs: head(decoder(*inputs, True)))
 
 
 class Stepper:
@@ -111,6 +124,11 @@ class Stepper:
         embedded, backend = tokens.ndim == 3, ops(tokens)
         recording = self._current(decoder, head, trust=bool(self._promises))
         cache.reserve(batch, length)
+        if length == 1 and getattr(backend, "replays_graphs", False) and recording.can_replay():
+            x = tokens if embedded else recording.embedding(tokens)
+            logits = recording.graphs(backend, x, positions, mask, cache)  # type: ignore[arg-type]
+            cache.length += 1
+            return logits[:, keep]
         if not isinstance(backend, Native) or not recording.can_replay():
             hidden = decoder(tokens, positions, mask, cache, embedded)
             cache.length += length

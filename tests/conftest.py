@@ -2,6 +2,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import triton_backend  # noqa: F401  before anything else imports Triton
 from helpers import SMALL, tiny
 from hypothesis import settings
 from tokenizers import Tokenizer, models, pre_tokenizers

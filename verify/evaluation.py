@@ -39,10 +39,11 @@ def evaluate(
     context: int = 512,
     windows: int | None = None,
     base_model: str | Path | None = None,
+    device: str = "cpu",
     advance: Callable[[float], None] = lambda done: None,
 ) -> Evaluation:
     """The text is tokenised whole and cut into windows that do not overlap. A shorter text is one window."""
-    model, ids = load_model(checkpoint), token_ids(load_tokenizer(checkpoint), read_documents(Path(text)))
+    model, ids = load_model(checkpoint, device), token_ids(load_tokenizer(checkpoint), read_documents(Path(text)))
     if min(context, len(ids)) < 2:
         raise BadInput(f"{text} has {len(ids)} tokens and the context is {context}; each must be at least 2")
     context = min(context, len(ids))
@@ -55,7 +56,7 @@ def evaluate(
 
     ours = theirs = kl = same = 0.0
     for done, window in enumerate(cut, 1):
-        logits = model(window[None, :-1], use_cache=False).logits[0]
+        logits = model(window[None, :-1].to(model.device), use_cache=False).logits[0].cpu()
         ours += _surprise(logits, window[1:])
         if stock is not None:
             expected = stock(window[None, :-1], use_cache=False).logits[0]

@@ -11,12 +11,16 @@ from torch import Tensor, nn
 from transformers import Cache
 from transformers.utils import ModelOutput
 
-from ..convert.assemble import named_tensors
 from ..convert.digest import tensor_digest
+from ..convert.shares import module_digests
 
 
 def _digest(kind: str, lines: Iterable[str]) -> str:
     return hashlib.sha256("".join(f"{line}\n" for line in (kind, *lines)).encode()).hexdigest()
+
+
+def _map_digest(digests: Mapping[Any, str]) -> str:
+    return _digest("map", sorted(f"{json.dumps(key)} {digest}" for key, digest in digests.items()))
 
 
 def get_hash(value: Any) -> str:
@@ -27,13 +31,13 @@ def get_hash(value: Any) -> str:
         case np.ndarray() | np.generic():
             return tensor_digest(torch.from_numpy(np.array(value, order="C")))
         case nn.Module():
-            return get_hash(named_tensors(value))
+            return _map_digest(module_digests(value))
         case ModelOutput():  # by position, since transformers has renamed fields
             return get_hash(value.to_tuple())
         case Cache():
             return get_hash([(getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in value.layers])
         case Mapping():
-            return _digest("map", sorted(f"{json.dumps(key)} {get_hash(item)}" for key, item in value.items()))
+            return _map_digest({key: get_hash(item) for key, item in value.items()})
         case list() | tuple():
             return _digest("list", map(get_hash, value))
         case None | bool() | int() | float() | str():

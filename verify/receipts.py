@@ -113,8 +113,9 @@ def prefill(
 ) -> tuple[Tensor, dict[str, str]]:
     """A whole generation in one pass: the logits [tokens, vocabulary], and the hashes of the named modules."""
     with tracing(model, get_hash, names) as layers:
-        logits = model(torch.tensor([ids + tokens[:-1]]), use_cache=False, logits_to_keep=len(tokens)).logits[0]
-    return logits, layers
+        whole = torch.tensor([ids + tokens[:-1]], device=model.device)
+        logits = model(whole, use_cache=False, logits_to_keep=len(tokens)).logits[0]
+    return logits.cpu(), layers
 
 
 def generation_receipt(

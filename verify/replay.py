@@ -1,7 +1,7 @@
 """Runs a receipt again, and says whether the model, the input or the computation differs."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,14 @@ from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
 from ..convert.hub import read_tokenizer
-from ..sparse_ops import BadInput, Native, Sampler, use_backend
+from ..sparse_ops import BadInput, Sampler, use_backend
+from ..sparse_ops.ranks import Ranks, join_ranks
 from .generation import prompt_ids
 from .hashes import get_hash
 from .parting import Parting, save_reproducer
 from .receipts import Receipt, generation_hash, prefill
-from .verdict import Run, Verdict, layer_hashes, open_checkpoint
+from .runners import choose_devices, fast_backend, torch_runners, visiting
+from .verdict import Run, Verdict, layer_hashes, open_checkpoint, whole_model
 
 
 def _input_problem(receipt: Receipt, ids: Tensor, tokenizer: Any, vocabulary: int) -> str | None:
@@ -30,16 +32,17 @@ def _input_problem(receipt: Receipt, ids: Tensor, tokenizer: Any, vocabulary: in
 
 
 def _check_generation(
-    verdict: Verdict, model: SamebitsForCausalLM, receipt: Receipt, tokenizer: Any
+    verdict: Verdict, model: SamebitsForCausalLM, device: str, receipt: Receipt, tokenizer: Any
 ) -> tuple[dict[str, str], str | None]:
     """The layers' hashes, and what is wrong with the tokens or the text."""
     claimed, sampler, start = receipt.new_tokens or [], Sampler(**receipt.sampling or {}), time.perf_counter()
-    with use_backend(native := Native()):
+    backend, processor = fast_backend(device)
+    with visiting(model, device), use_backend(backend):
         logits, layers = prefill(model, receipt.input_ids, claimed, list(receipt.layers))
     chosen = [sampler(row, step) for step, row in enumerate(logits)]
     verdict.output_hash = generation_hash(chosen, [get_hash(row) for row in logits])
-    kernel = f"{native.isa}: {', '.join(native.kernels_used)}"
-    verdict.runs.append(Run("native, one prefill", "cpu", kernel, verdict.output_hash, time.perf_counter() - start))
+    name, kernel = "native" if device == "cpu" else "Triton", f"{processor}: {', '.join(backend.kernels_used)}"
+    verdict.runs.append(Run(f"{name}, one prefill", device, kernel, verdict.output_hash, time.perf_counter() - start))
     for step, (ours, theirs) in enumerate(zip(chosen, claimed, strict=True)):
         if ours != theirs:
             return layers, f"the sampler picks {ours} as new token {step}, and the receipt has {theirs}"
@@ -52,14 +55,18 @@ def replay_receipt(
     checkpoint: str | Path,
     receipt: Receipt,
     *,
+    devices: Sequence[str] | None = None,
+    tensor_parallel: bool = False,
     onnx: str | Path | None = None,
     reproducer: Path | None = None,
     status: Callable[[str], None] = lambda _: None,
 ) -> Verdict:
-    """A verification is run on every runner again. A generation takes one prefill on the native kernels."""
+    """A verification is run on every runner again. A generation takes one prefill on each device's kernels."""
     if onnx is not None and receipt.new_tokens is not None:
-        raise BadInput("a generation is replayed on the native kernels; leave out --onnx")
-    verdict, model = open_checkpoint(checkpoint, reproducer, status)
+        raise BadInput("a generation is replayed on our own kernels; leave out --onnx")
+    ranks = join_ranks() if tensor_parallel else Ranks()
+    devices = choose_devices(devices, ranks)
+    verdict, model = open_checkpoint(checkpoint, devices[0], ranks, reproducer, status)
     if model is None:
         return replace(verdict, differs="model")
     ids = verdict.take_input(torch.tensor([receipt.input_ids]), receipt.prompt)
@@ -77,14 +84,20 @@ def replay_receipt(
         return fail("input", cause)
 
     if receipt.new_tokens is None:
-        verdict.run_everything(model, ids, onnx, status)
-        layers, cause = layer_hashes(model, ids), None
+        verdict.add_runs(model, torch_runners(model, devices), ids, status)
+        layers = layer_hashes(model, ids)
     else:
-        layers, cause = _check_generation(verdict, model, receipt, tokenizer)
+        for device in devices:
+            layers, cause = _check_generation(verdict, model, device, receipt, tokenizer)
+            if cause or (verdict.output_hash, layers) != (receipt.output_hash, receipt.layers):
+                break
         ids = torch.tensor([receipt.input_ids + receipt.new_tokens[:-1]])
     module = next((name for name in layers if receipt.layers.get(name, layers[name]) != layers[name]), None)
     if module is not None and not verdict.partings:
-        verdict.partings.append(Parting("the receipt", module, None, save_reproducer(model, ids, module, reproducer)))
+        path = verdict.reproducer
+        verdict.partings.append(Parting("the receipt", module, None, save_reproducer(model, ids, module, path)))
+    if receipt.new_tokens is None and (whole := whole_model(model, checkpoint, wanted=onnx is not None)) is not None:
+        verdict.run_onnx(whole, ids, onnx, status)
     if cause is None and verdict.output_hash != receipt.output_hash:
         cause = f"the receipt's output hash is {receipt.output_hash}"
     if cause is None and layers != receipt.layers:

@@ -1,6 +1,7 @@
 """The independent ways to compute one model's logits."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -15,8 +16,10 @@ from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
 from ..convert.onnx.emitter import build_onnx
-from ..sparse_ops import Native, Reference, SciPy, instruction_sets, use_backend
-from ..sparse_ops.backend import Backend
+from ..sparse_ops import BadInput, Native, Reference, SciPy, instruction_sets, use_backend
+from ..sparse_ops.backend import Backend, gpu_backend
+from ..sparse_ops.devices import devices_present, find_device
+from ..sparse_ops.ranks import Ranks
 from .tracing import Trace, tracing
 
 DECODED_TOKENS = 16
@@ -42,8 +45,14 @@ def threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def devices_present() -> list[str]:
-    return ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+def choose_devices(asked: Sequence[str] | None, ranks: Ranks) -> list[str]:
+    """By default all that are present; among several ranks, the CPU and, if each rank has one, its own GPU."""
+    if asked is None and ranks.size > 1:
+        own_gpu = all(ranks.from_each(lambda: int(os.environ.get("LOCAL_RANK", 0)) < torch.cuda.device_count()))
+        asked = ["cpu", "cuda"] if own_gpu else ["cpu"]
+    if asked is not None and not asked:
+        raise BadInput("no device was given")
+    return ranks.together(lambda: sorted({str(find_device(name)) for name in asked or devices_present()}))
 
 
 def _steps(ids: Tensor, cached: bool) -> list[Tensor]:
@@ -72,15 +81,36 @@ def _by_module(model: SamebitsForCausalLM, ids: Tensor) -> tuple[Tensor, str]:
         return _native(model, None, ids)
 
 
-def _reference(model: SamebitsForCausalLM, device: str, ids: Tensor) -> tuple[Tensor, str]:
+@contextmanager
+def visiting(model: SamebitsForCausalLM, device: str) -> Iterator[SamebitsForCausalLM]:
     home = model.device
     try:
-        return model_logits(model.to(device), Reference(), ids), "float64 torch.matmul"
+        yield model.to(device)
     finally:
         model.to(home)
 
 
-def _runner(name: str, device: str, model: SamebitsForCausalLM, run: Run) -> Runner:
+def _reference(model: SamebitsForCausalLM, ids: Tensor) -> tuple[Tensor, str]:
+    return model_logits(model, Reference(), ids), "float64 torch.matmul"
+
+
+def fast_backend(device: str) -> tuple[Any, str]:
+    """A new one, so that it has used no kernels yet, and what it runs on."""
+    if device == "cpu":
+        return (native := Native()), f"{native.isa} ×{torch.get_num_threads()}"
+    return type(gpu_backend(torch.device(device)))(), torch.cuda.get_device_name(device)
+
+
+def _triton(model: SamebitsForCausalLM, ids: Tensor, cached: bool = False) -> tuple[Tensor, str]:
+    backend, name = fast_backend(str(model.device))
+    return model_logits(model, backend, ids, cached), f"{name}: {', '.join(backend.kernels_used)}"
+
+
+def _runner(name: str, device: str, model: SamebitsForCausalLM, logits: Run) -> Runner:
+    def run(ids: Tensor) -> tuple[Tensor, str]:
+        with visiting(model, device):
+            return logits(ids)
+
     def trace(ids: Tensor) -> Trace:
         with tracing(model, keep=Tensor.cpu) as calls:
             run(ids)
@@ -93,17 +123,27 @@ def _runner(name: str, device: str, model: SamebitsForCausalLM, run: Run) -> Run
 
 
 def reference_runner(model: SamebitsForCausalLM, device: str = "cpu", name: str = "dense reference") -> Runner:
-    return _runner(name, device, model, partial(_reference, model, device))
+    return _runner(name, device, model, partial(_reference, model))
 
 
-def torch_runners(model: SamebitsForCausalLM) -> Iterator[Runner]:
-    """The dense reference comes first."""
-    yield from (reference_runner(model, device) for device in devices_present())
-    runs: dict[str, Run] = {f"native {isa}": partial(_native, model, isa) for isa in instruction_sets()}
-    runs["native, cached decoding"] = partial(_native, model, None, cached=True)
-    runs["native, module by module"] = partial(_by_module, model)
-    runs["SciPy CSR"] = lambda ids: (model_logits(model, SciPy(), ids), "int64 csr_array")
-    yield from (_runner(name, "cpu", model, run) for name, run in runs.items())
+def _kernel_runs(model: SamebitsForCausalLM, device: str) -> dict[str, Run]:
+    if device != "cpu":
+        return {"Triton": partial(_triton, model), "Triton, cached decoding": partial(_triton, model, cached=True)}
+    ours = instruction_sets()
+    everywhere = model.ranks.from_each(lambda: ours)  # the ranks must make the same runs
+    shared = [isa for isa in everywhere[0] if all(isa in theirs for theirs in everywhere)]
+    return {f"native {isa}": partial(_native, model, isa) for isa in shared} | {
+        "native, cached decoding": partial(_native, model, None, cached=True),
+        "native, module by module": partial(_by_module, model),
+        "SciPy CSR": lambda ids: (model_logits(model, SciPy(), ids), "int64 csr_array"),
+    }
+
+
+def torch_runners(model: SamebitsForCausalLM, devices: Sequence[str]) -> Iterator[Runner]:
+    """On each device the dense reference, and then the kernels."""
+    for device in devices:
+        yield reference_runner(model, device)
+        yield from (_runner(name, device, model, run) for name, run in _kernel_runs(model, device).items())
 
 
 def _onnx_outputs(session: Any, names: list[str], ids: Tensor, mask: Tensor, cached: bool) -> list[Tensor]:

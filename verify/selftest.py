@@ -1,5 +1,6 @@
 """Seeded operations and a small model, against pinned hashes, on every back end present."""
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,15 +14,17 @@ from ..convert import SamebitsForCausalLM
 from ..convert.onnx import export_onnx
 from ..convert.rope import make_rotary
 from ..convert.synthetic import SHAPES, seeded_model
-from ..sparse_ops import Native, Reference, Sampler, SciPy, instruction_sets, seeded
+from ..sparse_ops import BadInput, Native, Reference, Sampler, SciPy, instruction_sets, seeded
 from ..sparse_ops.backend import Backend
+from ..sparse_ops.devices import devices_present
 from ..sparse_ops.packed import Packed
 from .hashes import get_hash
 from .inputs import seeded_ids
 from .pinned import PINNED
-from .runners import devices_present, onnx_runners, torch_runners
+from .runners import fast_backend, model_logits, onnx_runners, torch_runners
 
 Calls = list[tuple[str, tuple[Any, ...]]]  # each a back end's method and its arguments
+INTERPRETER = "Triton's interpreter"
 
 
 @dataclass(frozen=True)
@@ -79,27 +82,40 @@ def operation_cases() -> dict[str, Calls]:
     }
 
 
-def _moved(x: Any, device: str) -> Any:
-    if isinstance(x, Packed):
-        return Packed(*(_moved(field, device) for field in x))
-    return x.to(device) if isinstance(x, Tensor) else x
+def moved(x: Any, device: str) -> Any:
+    return x.to(device) if isinstance(x, Tensor | Packed) else x
 
 
 def hash_calls(calls: Calls, backend: Backend, device: str = "cpu") -> str:
-    return get_hash([getattr(backend, method)(*(_moved(x, device) for x in arguments)) for method, arguments in calls])
+    return get_hash([getattr(backend, method)(*(moved(x, device) for x in arguments)) for method, arguments in calls])
 
 
 def small_model() -> SamebitsForCausalLM:
     return seeded_model(SHAPES["small"], sparsity=0.5)
 
 
+def _interpreter() -> Backend | None:
+    """The Triton kernels on the CPU, if TRITON_INTERPRET asks for them."""
+    if os.environ.get("TRITON_INTERPRET", "").lower() not in ("1", "true", "on", "yes", "y"):
+        return None
+    try:
+        from ..sparse_ops.gpu.eager import Triton
+    except ModuleNotFoundError as error:
+        raise BadInput(f"TRITON_INTERPRET is set, but {error.name} is not installed") from error
+    return Triton()
+
+
 def run_selftest() -> Iterator[Check]:
+    interpreter = _interpreter()
+    devices = ["cpu"] if interpreter else devices_present()
     backends: dict[str, Callable[[Calls], str]] = {
-        f"dense reference on {device}": partial(hash_calls, backend=Reference(), device=device)
-        for device in devices_present()
+        f"dense reference on {device}": partial(hash_calls, backend=Reference(), device=device) for device in devices
     }
     backends |= {f"native {isa}": partial(hash_calls, backend=Native(isa)) for isa in instruction_sets()}
     backends["SciPy CSR"] = partial(hash_calls, backend=SciPy())
+    backends |= {f"Triton on {x}": partial(hash_calls, backend=fast_backend(x)[0], device=x) for x in devices[1:]}
+    if interpreter:
+        backends[INTERPRETER] = partial(hash_calls, backend=interpreter)
     for case, calls in operation_cases().items():
         yield from (Check(case, name, run(calls)) for name, run in backends.items())
 
@@ -109,6 +125,9 @@ def run_selftest() -> Iterator[Check]:
     model = small_model()
     yield Check("model weights", "conversion", get_hash(model))
     with TemporaryDirectory(prefix="samebits-") as folder:
-        for runner in (*torch_runners(model), *onnx_runners(model, export_onnx(model, folder))):
+        for runner in (*torch_runners(model, devices), *onnx_runners(model, export_onnx(model, folder))):
             logits, _ = runner.run(seeded_ids(model.config.vocab_size))
             yield Check("model logits", f"{runner.name} on {runner.device}", get_hash(logits))
+    if interpreter:
+        logits = model_logits(model, interpreter, seeded_ids(model.config.vocab_size))
+        yield Check("model logits", INTERPRETER, get_hash(logits))

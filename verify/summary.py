@@ -23,11 +23,12 @@ from .hashes import get_hash
 def summarise_layers(model: nn.Module, checkpoint: Path) -> list[LayerReport]:
     errors, rows, seen = recorded_errors(checkpoint), [], set()
     for name, x in model.named_modules():
-        size = sum(tensor.nbytes for tensor in x.buffers())
         if isinstance(x, Embedding):
+            size = x.matrix.nbytes
             rows.append(LayerReport(name, x.matrix.rows, x.matrix.columns, None, 1.0, size, errors.get(name)))
             seen.add(x.matrix)
         elif isinstance(x, Linear) and x.matrices()[0] not in seen:  # a tied head is the embedding
+            size = sum(matrix.nbytes for matrix in x.matrices()) + (0 if x.bias is None else x.bias.nbytes)
             rows.append(LayerReport(name, x.m, x.n, getattr(x, "k", None), x.density, size, errors.get(name)))
     return rows
 

@@ -1,9 +1,10 @@
 """Runs a model every way there is, and says whether the bytes agree."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,12 +19,13 @@ from ..convert.hf import build_model, load_model
 from ..convert.layers import LayerReport
 from ..convert.onnx import export_onnx, find_difference, onnx_path
 from ..sparse_ops import BadInput, Damaged, Reference
+from ..sparse_ops.ranks import Ranks, join_ranks
 from . import inputs
 from .hashes import get_hash
 from .parting import Parting, find_parting
 from .quality import Agreement, agreement, stock_model
 from .receipts import Receipt
-from .runners import Runner, model_logits, onnx_runners, reference_runner, torch_runners
+from .runners import Runner, choose_devices, model_logits, onnx_runners, reference_runner, torch_runners
 from .summary import summarise_layers
 from .tracing import tracing
 
@@ -83,21 +85,19 @@ class Verdict:
             start = time.perf_counter()
             try:
                 logits, kernel = runner.run(ids)
-            except BadInput:
-                raise
             except Exception as error:  # a run that did not happen is a failure, and the others still tell something
+                if isinstance(error, BadInput) or model.ranks.size > 1:  # the ranks would be out of step
+                    raise
                 self.problems.append(f"{runner.name} on {runner.device} failed: {type(error).__name__}: {error}")
                 self.runs.append(Run(runner.name, runner.device, "did not run", None, time.perf_counter() - start))
             else:
-                self.runs.append(
-                    Run(runner.name, runner.device, kernel, digest := get_hash(logits), time.perf_counter() - start)
-                )
+                digest = get_hash(logits)
+                self.runs.append(Run(runner.name, runner.device, kernel, digest, time.perf_counter() - start))
                 self._judge(model, runner, ids, logits, digest)
 
-    def run_everything(self, model: SamebitsForCausalLM, ids: Tensor, onnx: str | Path | None, status: Status) -> None:
+    def run_onnx(self, model: SamebitsForCausalLM, ids: Tensor, onnx: str | Path | None, status: Status) -> None:
         """Without `onnx` it exports to a temporary folder."""
         exported = None if onnx is None else onnx_path(onnx)
-        self.add_runs(model, torch_runners(model), ids, status)
         with ExitStack() as temporary:
             status("exporting to ONNX" if exported is None else "comparing the ONNX file with the checkpoint")
             if exported is None:
@@ -108,17 +108,23 @@ class Verdict:
 
 
 def open_checkpoint(
-    checkpoint: str | Path, reproducer: Path | None, status: Status
+    checkpoint: str | Path, device: str, ranks: Ranks, reproducer: Path | None, status: Status
 ) -> tuple[Verdict, SamebitsForCausalLM | None]:
     """A damaged one gives a failed verdict, and no model."""
     status("loading")
     try:
-        model = load_model(checkpoint)
+        model = load_model(checkpoint, device, tensor_parallel=ranks.size > 1)
     except Damaged as error:
-        return Verdict(problems=[str(error)]), None
-    return Verdict(
-        model_hash=get_hash(model), layers=summarise_layers(model, Path(checkpoint)), reproducer=reproducer
-    ), model
+        return Verdict(ranks.size, problems=[str(error)]), None
+    layers, reproducer = summarise_layers(model, Path(checkpoint)), reproducer if ranks.rank == 0 else None
+    return Verdict(ranks.size, get_hash(model), layers=layers, reproducer=reproducer), model
+
+
+def whole_model(model: SamebitsForCausalLM, checkpoint: str | Path, wanted: bool) -> SamebitsForCausalLM | None:
+    """For the runs that cannot be split. A split model may be too large for them, so they must be `wanted`."""
+    if model.ranks.size == 1:
+        return model
+    return load_model(checkpoint) if wanted and model.ranks.rank == 0 else None
 
 
 def layer_hashes(model: SamebitsForCausalLM, ids: Tensor) -> dict[str, str]:
@@ -146,12 +152,26 @@ def _check_sources(
     del rebuilt
     status("stock float32 transformers")
     stock = stock_model(base, locate_factors(base, tensors_path))
-    verdict.quality = agreement(model(ids, use_cache=False).logits, stock(ids, use_cache=False).logits)
+    verdict.quality = agreement(
+        model(ids.to(model.device), use_cache=False).logits.cpu(), stock(ids, use_cache=False).logits
+    )
+
+
+def _input(
+    checkpoint: str | Path, vocabulary: int, prompt: str | None, tokens: int | None, seed: int
+) -> tuple[Tensor, str | None]:
+    """The ids, and the prompt if they are all of it."""
+    if prompt is None:
+        return inputs.seeded_ids(vocabulary, tokens or inputs.SEEDED_TOKENS, seed), None
+    whole = inputs.tokenise(checkpoint, prompt)
+    return whole[:, :tokens], prompt if whole[:, :tokens].shape == whole.shape else None
 
 
 def verify_checkpoint(
     checkpoint: str | Path,
     *,
+    devices: Sequence[str] | None = None,
+    tensor_parallel: bool = False,
     onnx: str | Path | None = None,
     prompt: str | None = None,
     tokens: int | None = None,
@@ -163,30 +183,29 @@ def verify_checkpoint(
     reproducer: Path | None = None,
     status: Status = lambda _: None,
 ) -> Verdict:
-    """`tokens` cuts the prompt short, or counts the seeded ids."""
+    """`tokens` cuts the prompt short, or counts the seeded ids. With `tensor_parallel`, rank 0 has the verdict."""
     if tensors_path is not None and base_model is None:
         raise BadInput("--tensors_path needs --base_model")
-    base = None if base_model is None else BaseModel.open(base_model)
-    verdict, model = open_checkpoint(checkpoint, reproducer, status)
+    ranks = join_ranks() if tensor_parallel else Ranks()
+    devices = choose_devices(devices, ranks)
+    base = ranks.together(lambda: BaseModel.open(base_model) if base_model is not None and ranks.rank == 0 else None)
+    ranks.from_first(lambda: onnx is None or onnx_path(onnx))  # a wrong path is an error before the long part
+    verdict, model = open_checkpoint(checkpoint, devices[0], ranks, reproducer, status)
     if model is None:
         return verdict
-    if prompt is None:
-        ids = inputs.seeded_ids(model.config.vocab_size, tokens or inputs.SEEDED_TOKENS, seed)
-    else:
-        whole = inputs.tokenise(checkpoint, prompt)
-        ids = whole[:, :tokens]
-        prompt = prompt if ids.shape == whole.shape else None
+    choose = partial(_input, checkpoint, model.config.vocab_size, prompt, tokens, seed)
+    ids = verdict.take_input(*ranks.from_first(choose))
 
-    verdict.run_everything(model, verdict.take_input(ids, prompt), onnx, status)
-    if base is not None:
-        _check_sources(verdict, model, base, tensors_path, ids, status)
+    verdict.add_runs(model, torch_runners(model, devices), ids, status)
+    status("hashing each layer")
+    layers = layer_hashes(model, ids) if ranks.from_first(lambda: with_receipt) else {}
+    if (whole := whole_model(model, checkpoint, wanted=onnx is not None or base is not None)) is not None:
+        verdict.run_onnx(whole, ids, onnx, status)
+        if base is not None:
+            _check_sources(verdict, whole, base, tensors_path, ids, status)
     if expect is not None and verdict.output_hash != expect.strip().lower():
         verdict.problems.append(f"the output hash is not the expected '{expect}'")
     if with_receipt and verdict.ok:
-        status("hashing each layer")
-        hashes = (verdict.model_hash, verdict.input_hash, verdict.output_hash)
-        model_hash, input_hash, output_hash = map(str, hashes)
-        verdict.receipt = Receipt(
-            model_hash, ids[0].tolist(), input_hash, output_hash, layer_hashes(model, ids), prompt
-        )
+        model_hash, input_hash, output_hash = map(str, (verdict.model_hash, verdict.input_hash, verdict.output_hash))
+        verdict.receipt = Receipt(model_hash, ids[0].tolist(), input_hash, output_hash, layers, verdict.prompt)
     return verdict

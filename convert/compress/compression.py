@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ import torch
 from torch import Tensor
 
 from ...sparse_ops import BadInput
+from ...sparse_ops.devices import find_device
+from ...sparse_ops.ranks import Ranks, join_ranks
 from ..base import BaseModel
 from ..checkpoint import check_target
 from ..config import block_shapes
@@ -26,12 +29,12 @@ from . import calibration
 from .blocks import FloatModel
 from .fitting import Fitter, Streams, install
 from .plan import Plan, even_plan, weighted_plan
-from .ranks import Ranks, join_ranks
 from .sensitivity import second_moments
 from .settings import Settings
 from .workspace import Workspace
 
 SENSITIVITY_TOKENS = 8192  # enough for a diagonal
+PATIENCE = timedelta(hours=12)  # the others wait while rank 0 writes the calibration text or the checkpoint
 
 Phases = Callable[[str, float], None]  # a phase's name, and how much of it is done, from 0 to 1
 
@@ -76,7 +79,8 @@ def _fit_blocks(fitter: Fitter, blocks: list[int], ids: Tensor, work: Workspace,
             fitted += 1
         elif index in blocks:
             install(block, ranks.from_first(partial(work.read_block, index, block_shapes(model.base.config))))
-        streams = Streams([model.run(block, x) for x in streams.ours], [model.run(dense, x) for x in streams.dense])
+        if index < remaining[-1]:
+            streams = Streams([model.run(block, x) for x in streams.ours], [model.run(dense, x) for x in streams.dense])
     phases(phase, 1)
 
 
@@ -116,11 +120,11 @@ def compress(
             convert(base_model, work.factors, output, bits=bits, overwrite=overwrite, progress=progress)
         work.remove()
 
-    with join_ranks(device) as ranks:
-        base = BaseModel.open(base_model)
-        blocks, model = settings.chosen_blocks(base.config.num_hidden_layers), FloatModel(base, ranks.device)
-        ids = ranks.from_first(start)
-        work.folder.mkdir(parents=True, exist_ok=True)  # on a rank with a disk of its own
-        plan = _plan(model, settings, ids, work, ranks, phases)
-        _fit_blocks(Fitter(model, plan, ranks, settings.published), blocks, ids, work, phases)
-        ranks.from_first(finish)
+    place, ranks = find_device(device or ("cuda" if torch.cuda.is_available() else "cpu")), join_ranks(PATIENCE)
+    base = BaseModel.open(base_model)
+    blocks, model = settings.chosen_blocks(base.config.num_hidden_layers), FloatModel(base, place)
+    ids = ranks.from_first(start)
+    work.folder.mkdir(parents=True, exist_ok=True)  # on a rank with a disk of its own
+    plan = _plan(model, settings, ids, work, ranks, phases)
+    _fit_blocks(Fitter(model, plan, ranks, settings.published), blocks, ids, work, phases)
+    ranks.from_first(finish)

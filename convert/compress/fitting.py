@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from ...sparse_ops import BadInput
+from ...sparse_ops.ranks import Ranks
 from .blocks import FloatModel
 from .factorise import OURS, PUBLISHED, factorise
 from .floats import product
 from .plan import Plan, column_weights
-from .ranks import Ranks
 
 # Layers that share an input, each with the point (see `blocks.watching`) at which it should match the dense model.
 # Those that write to the residual stream are matched after the addition, so they also undo the error already in it.

@@ -7,7 +7,9 @@ import torch
 from transformers import GenerationConfig
 
 from ...sparse_ops import BadInput
+from ...sparse_ops.devices import find_device
 from ...sparse_ops.errors import about
+from ...sparse_ops.ranks import join_ranks
 from .. import artifacts
 from ..assemble import tensors_of
 from ..base import BaseModel
@@ -37,23 +39,32 @@ def _layer_files(folder: Path) -> list[Path]:
     return sorted((file for file in files if file.is_file()), key=lambda file: (file.parent.name.zfill(6), file.name))
 
 
-def load(checkpoint: str | Path, device: torch.device | str = "cpu", dtype: Any = None) -> Any:
+def load(
+    checkpoint: str | Path, device: torch.device | str = "cpu", dtype: Any = None, tensor_parallel: bool = False
+) -> Any:
     """Opens whatever samebits wrote, after checking each tensor against its SHA-256.
 
     A checkpoint (folder or hub name) or a --torch_pt_path file gives a transformers model. A --save_per_layer
     file gives a `SparsifiedLinear`, and their folder a dict of them by module name.
+    With `tensor_parallel`, each of torchrun's processes reads its share of a checkpoint, and all run rank 0's inputs.
     """
-    path = Path(checkpoint).expanduser()
+    path, device = Path(checkpoint).expanduser(), find_device(device)
+    files = _layer_files(path)
+    if tensor_parallel and (files or path.is_file()) and join_ranks().size > 1:
+        raise BadInput(f"{path} cannot be split between processes; that needs a checkpoint folder")
     if path.is_file():
         return _load_file(path).to(device, dtype if isinstance(dtype, torch.dtype) else None)
-    if files := _layer_files(path):
+    if files:
         return {layer_name(f"{file.parent.name}/{file.name}"): _load_file(file).to(device) for file in files}
-    return SamebitsForCausalLM.from_pretrained(checkpoint, device_map=device, dtype=dtype)
+    plan = "auto" if tensor_parallel else None
+    return SamebitsForCausalLM.from_pretrained(checkpoint, device_map=device, dtype=dtype, tp_plan=plan)
 
 
-def load_model(checkpoint: str | Path, device: torch.device | str = "cpu") -> SamebitsForCausalLM:
+def load_model(
+    checkpoint: str | Path, device: torch.device | str = "cpu", tensor_parallel: bool = False
+) -> SamebitsForCausalLM:
     """`load`, where only a whole model will do. A name that is no path here is not looked for on the hub."""
-    model = load(Path(checkpoint), device)
+    model = load(Path(checkpoint), device, tensor_parallel=tensor_parallel)
     if not isinstance(model, SamebitsForCausalLM):
         raise BadInput(f"{checkpoint} holds single layers, not a whole model")
     return model

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,14 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ...sparse_ops import BadInput, Damaged
 from ...sparse_ops.decoder import Decoder
+from ...sparse_ops.devices import find_device
 from ...sparse_ops.modules import Exact
+from ...sparse_ops.ranks import Ranks, join_ranks
 from ...sparse_ops.stepper import Stepper
 from .. import checkpoint, hub
-from ..assemble import assemble, named_tensors
+from ..assemble import WHOLE, Splits, assemble, named_tensors
 from ..config import SamebitsConfig, head_shape
+from ..shares import read_share
 from .caches import FloatCache, QuantisedCache
 
 # transformers renamed it within version 5.
@@ -28,6 +32,23 @@ HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_
 def _warn_unless_float32(dtype: Any) -> None:
     if dtype not in (None, "auto", "float32", torch.float32):
         warnings.warn(f"a samebits model stays in float32: {dtype} would change its bits", stacklevel=3)
+
+
+def _is_plain(x: Any) -> bool:
+    """Unlike a streamer or a cache, which belongs to its process."""
+    return all(map(_is_plain, x)) if type(x) is list else isinstance(x, Tensor | int | float | str)
+
+
+def _one_device(device_map: Any) -> torch.device:
+    if isinstance(device_map, dict):
+        if len(set(device_map.values())) != 1:
+            raise BadInput(
+                "a samebits model takes one device; to use several, load with tensor_parallel under torchrun"
+            )
+        device_map = next(iter(device_map.values()))
+    if device_map == "auto":
+        device_map = "cuda" if torch.cuda.is_available() else "cpu"
+    return find_device("cpu" if device_map is None else device_map)
 
 
 @contextmanager
@@ -70,12 +91,14 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         config: SamebitsConfig,
         tensors: dict[str, Tensor] | None = None,
         generation: GenerationConfig | None = None,
+        splits: Splits = WHOLE,
     ) -> None:
         if tensors is None:
             raise BadInput("a samebits model cannot start from a config alone; use load(checkpoint)")
         config._attn_implementation = "eager"
         super().__init__(config)
-        self.model, self.lm_head = assemble(config, tensors)
+        self.model, self.lm_head = assemble(config, tensors, splits)
+        self.ranks = next((split.ranks for split in splits.values()), Ranks())
         self._stepper = Stepper()
         self.loss_type = "ForCausalLM"
         if generation is not None:
@@ -88,29 +111,28 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> "SamebitsForCausalLM":  # type: ignore[override]
-        """Checks every tensor against its SHA-256."""
+        """Checks every tensor against its SHA-256. With `tp_plan="auto"`, each rank gets its share."""
         _warn_unless_float32(options.get("dtype", options.get("torch_dtype")))
         if options.get("quantization_config") is not None:
             raise BadInput("a samebits model cannot be quantised again; convert with --bits 8 instead")
-        device = options.get("device_map") or "cpu"
-        if isinstance(device, dict):
-            if len(set(device.values())) != 1:
-                raise BadInput("a samebits model takes one device, not a device_map over several")
-            device = next(iter(device.values()))
+        device, ranks = _one_device(options.get("device_map")), join_ranks() if options.get("tp_plan") else Ranks()
+        if device.type == "cuda" and ranks.size > 1:
+            torch.cuda.set_device(device)  # a group with NCCL alone sends objects through the current one
         hub_options = {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
         inside = options.get("subfolder") or ""
         patterns = [str(Path(inside, pattern)) for pattern in (*hub.SMALL_FILES, checkpoint.SHARDS)]
-        folder = hub.resolve(pretrained_model_name_or_path, patterns, **hub_options) / inside
-        config = checkpoint.read_config(folder)
+        folder = ranks.together(partial(hub.resolve, pretrained_model_name_or_path, patterns, **hub_options)) / inside
+        config = ranks.together(partial(checkpoint.read_config, folder))
         if isinstance(options.get("config"), SamebitsConfig):
             config = options["config"]
-        tensors, generation = checkpoint.read_tensors(folder), hub.read_generation_config(folder)
+        tensors, splits = read_share(folder, ranks) if ranks.size > 1 else (checkpoint.read_tensors(folder), {})
+        generation = options.get("generation_config") or ranks.from_first(partial(hub.read_generation_config, folder))
         config.name_or_path, config.dtype = str(pretrained_model_name_or_path), torch.float32
         try:
-            model = cls(config, tensors, options.get("generation_config") or generation)
+            model = ranks.together(partial(cls, config, tensors, generation, splits))
         except BadInput as error:
             raise Damaged(f"{folder}: it is damaged, or its config was changed: {error}") from error
-        return model if device in ("auto", "cpu") else model.to(device)
+        return model if device.type == "cpu" else model.to(device)
 
     def save_pretrained(self, save_directory: Any, is_main_process: bool = True, **options: Any) -> None:  # type: ignore[override]
         """As in transformers, it replaces a checkpoint that is there, and keeps other files, such as a tokenizer's."""
@@ -138,9 +160,15 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         head_dim, kv_heads = head_shape(self.config)
         return QuantisedCache(len(self.model.layers), kv_heads, head_dim, self.device)
 
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if self.ranks.size > 1:  # all must draw the same tokens, and stop at the same one
+            plain = {key: x for key, x in kwargs.items() if _is_plain(x)}
+            generator = torch.cuda if self.device.type == "cuda" else torch
+            generator.set_rng_state(self.ranks.from_first(generator.get_rng_state))
+            kwargs |= self.ranks.first_inputs(plain | {"inputs": inputs}, self.device)
+            inputs = kwargs.pop("inputs")
         with self._stepper.unchanged(self.model, self.lm_head):
-            return super().generate(*args, **kwargs)
+            return super().generate(inputs, *args, **kwargs)
 
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any
@@ -184,12 +212,19 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         return_dict: bool | None = None,
         **kwargs: Any,
     ) -> Any:
+        if self.ranks.size > 1:
+            given = dict(enumerate((input_ids, attention_mask, position_ids, inputs_embeds, labels, logits_to_keep)))
+            first = self.ranks.first_inputs(given, self.device).values()
+            input_ids, attention_mask, position_ids, inputs_embeds, labels, logits_to_keep = first
         tokens = input_ids if inputs_embeds is None else inputs_embeds.detach().float()
         if tokens is None or (input_ids is not None and inputs_embeds is not None):
             raise BadInput("give exactly one of input_ids and inputs_embeds")
         width = () if inputs_embeds is None else (self.config.hidden_size,)
         if tokens.ndim < 2 or tokens.shape[2:] != width or tokens.numel() == 0:
             raise BadInput(f"the input has shape {list(tokens.shape)}; it must be a batch of sequences, none empty")
+        for x in (tokens, attention_mask, position_ids):
+            if x is not None and x.device != self.device:
+                raise BadInput(f"an input is on {x.device}, but the model is on {self.device}")
         if output_attentions:
             raise BadInput("output_attentions is unsupported: the kernels never hold the whole matrix")
         cache = past_key_values if cache is None else cache

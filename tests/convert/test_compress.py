@@ -1,10 +1,8 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
-from helpers import edit_tensors, listing, relative_error
+from helpers import edit_tensors, listing, relative_error, torchrun
 
 from samebits.convert import convert, load
 from samebits.convert.compress import Settings, compress
@@ -99,11 +97,8 @@ def test_an_interrupted_run_goes_on(files, monkeypatch):
 
 
 def test_two_ranks(files, text, dense):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "samebits.scripts.main", "compress"]
     options = ["--base_model", files.base, "--calibration", text, "--output", files.root / "two", "--device", "cpu"]
-    result = subprocess.run([*launch, *map(str, options + OPTIONS)], capture_output=True, text=True, check=True)
-    assert result.stdout.count("wrote") == 1
+    assert torchrun(2, "compress", *options, *OPTIONS).count("wrote") == 1
     compress(files.base, files.root / "one", Settings(**QUICK), calibration_file=text)
     one, two = (agreement(load(files.root / x)(IDS).logits, dense(IDS).logits).mean_kl for x in ("one", "two"))
     assert two == pytest.approx(one, rel=0.3)

@@ -79,7 +79,7 @@ def test_generate(cli, files):
 def quick(monkeypatch):
     monkeypatch.setattr(layers, "TURN_SECONDS", 1e-4)
     for module in (layers, timing):
-        monkeypatch.setattr(module, "rotation_bytes", lambda: 1 << 16)
+        monkeypatch.setattr(module, "rotation_bytes", lambda device: 1 << 16)
 
 
 def test_bench_a_checkpoint(cli, files, quick):

@@ -6,6 +6,7 @@ from helpers import assert_same
 from hypothesis import example, given
 from hypothesis import strategies as st
 from onnx_backend import OnnxOperations
+from triton_backend import DEVICE, TritonOperations, needs_gpu
 
 from samebits.sparse_ops import Native, Reference, SciPy, instruction_sets, seeded
 from samebits.sparse_ops.cache import KVCache
@@ -13,8 +14,11 @@ from samebits.sparse_ops.packed import Packed
 from samebits.verify.runners import threads
 
 NATIVE = {isa: Native(isa) for isa in instruction_sets()}
-BACKENDS = NATIVE | {"scipy": SciPy(), "onnx": OnnxOperations()}
-every_backend = pytest.mark.parametrize("name", BACKENDS)
+BACKENDS = NATIVE | {"scipy": SciPy(), "onnx": OnnxOperations(), "triton": TritonOperations()}
+# Triton's interpreter would take an hour over these, so it has its own cases, in gpu/test_interpreter.py.
+every_backend = pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[needs_gpu] * (x == "triton")) for x in BACKENDS]
+)
 
 sizes = st.sampled_from([0.0, 2.0**-140, 2.0**-70, 2.0**-41, 1e-6, 1.0, 50.0, 2.0**49])
 widths = st.one_of(st.integers(1, 70), st.integers(500, 1400))
@@ -118,14 +122,16 @@ def test_the_worst_case_of_attention(name, keys):
     agree(name, "attend", torch.zeros(1, 1, 2), v, v, torch.ones(1, keys, dtype=torch.int64), 2)
 
 
-@pytest.mark.parametrize("isa", NATIVE)
-def test_a_cache_passes_between_back_ends(isa):
+@pytest.mark.parametrize("name", [*NATIVE, "triton"])
+def test_a_cache_passes_between_back_ends(name):
     q, k, v = (seeded.uniform((2, 150, width), width + seed) for seed, width in enumerate((40, 20, 20)))
-    mask, cache, parts = torch.ones(2, 150, dtype=torch.int64), KVCache(2, 2, 10, "cpu"), []
+    mask, device = torch.ones(2, 150, dtype=torch.int64), DEVICE if name == "triton" else "cpu"
+    cache, parts = KVCache(2, 2, 10, device), []
     for turn, length in enumerate((33, 1, 1, 70, 44, 1)):
         cache.reserve(2, length)
-        new, backend = slice(cache.length, cache.length + length), (NATIVE[isa], Reference())[turn % 2]
-        parts.append(backend.attend_cached(q[:, new], k[:, new], v[:, new], mask[:, : new.stop], cache, 1))
+        new, backend = slice(cache.length, cache.length + length), (BACKENDS[name], Reference())[turn % 2]
+        operands = (x.to(device) for x in (q[:, new], k[:, new], v[:, new], mask[:, : new.stop]))
+        parts.append(backend.attend_cached(*operands, cache, 1).cpu())
         cache.length += length
     assert_same(torch.cat(parts, 1), Reference().attend(q, k, v, mask, 10))
 
@@ -157,11 +163,12 @@ def test_flushing_subnormals_changes_nothing(backend):
     assert_same(flushed, expected)
 
 
-@pytest.mark.parametrize("isa", NATIVE)
+@pytest.mark.parametrize("name", [*NATIVE, "triton"])
+@pytest.mark.parametrize("tokens", [5, 40])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_non_finite_input_is_not_hidden(isa, bad):
-    x = seeded.uniform((1, 40, 64), 0)
+def test_a_non_finite_input_is_not_hidden(name, tokens, bad):
+    x = seeded.uniform((1, tokens, 64), 0)
     x[0, 3, 17] = bad
-    y = NATIVE[isa].linear(x, Packed.quantise(seeded.uniform((9, 64), 1, 0.5), sparse=True), None)
-    assert y.isfinite().all(2)[0].tolist() == [token != 3 for token in range(40)]
-    assert not NATIVE[isa].attend(x, x, x, torch.ones(1, 40), 64)[0, 3:].isfinite().any()
+    y = BACKENDS[name].linear(x, Packed.quantise(seeded.uniform((9, 64), 1, 0.5), sparse=True), None)
+    assert y.isfinite().all(2)[0].tolist() == [token != 3 for token in range(tokens)]
+    assert not BACKENDS[name].attend(x, x, x, torch.ones(1, tokens), 64)[0, 3:].isfinite().any()

@@ -12,27 +12,38 @@ import torch
 from torch import Tensor
 
 from ...sparse_ops import seeded
-from ...sparse_ops.modules import Linear
-from .timing import OURS, Timing, clock, rotation_bytes, take_turns, with_speedup
+from ...sparse_ops.modules import Linear, Matrix
+from .timing import OURS, Timing, clock, gpu_clock, rotation_bytes, take_turns, with_speedup
 
 DENSE = {"torch float32": torch.float32, "torch float16": torch.float16, "torch bfloat16": torch.bfloat16}
+GPU_DENSE = {"cuBLAS float16": torch.float16}
 TURN_SECONDS = 0.1
+GPU_CALLS = 40  # at least, in one graph
 
 
 class Contestant:
     """Copies of one weight, used in rotation."""
 
-    def __init__(self, weight: Any, size: int, apply: Callable[[Any, Tensor], Tensor], dtype: torch.dtype) -> None:
-        self.size, self.apply, self.dtype = size, apply, dtype
-        count = min(-(-rotation_bytes() // size), 2048) + 1
-        self.copies = itertools.cycle([copy.deepcopy(weight) for _ in range(count)])
+    def __init__(self, weight: Any, size: int, apply: Callable[[Any, Tensor], Tensor], like: Tensor) -> None:
+        """`like` has the type and device that `apply` takes."""
+        self.size, self.apply, self.like = size, apply, like
+        count = min(-(-rotation_bytes(like.device) // size), 2048) + 1
+        self.copies = [copy.deepcopy(weight) for _ in range(count)]
 
-    def measure(self, x: Tensor) -> float:
-        x = x.to(self.dtype)
-        seconds: list[float] = []
-        while sum(seconds) < TURN_SECONDS:
-            seconds.append(clock(partial(self.apply, next(self.copies), x)))
-        return statistics.median(seconds)
+    def timer(self, x: Tensor) -> Callable[[], float]:
+        x = x.to(self.like)
+        calls = [partial(self.apply, weight, x) for weight in self.copies]
+        if self.like.is_cuda:
+            return gpu_clock(calls * -(-GPU_CALLS // len(calls)))
+        rotation = itertools.cycle(calls)
+
+        def measure() -> float:
+            seconds: list[float] = []
+            while sum(seconds) < TURN_SECONDS:
+                seconds.append(clock(next(rotation)))
+            return statistics.median(seconds)
+
+        return measure
 
 
 def _csr_product(factors: list[Tensor], x: Tensor) -> Tensor:
@@ -46,33 +57,42 @@ def _csr(layer: Linear) -> Contestant:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse")
         wide = [matrix.to_csr() for matrix in layer.matrices()]
-        parts = [(x.crow_indices().int(), x.col_indices().int(), x.values()) for x in wide]  # MKL's own index type
+        dtype = torch.float16 if wide[0].is_cuda else torch.float32  # the fastest that each has
+        parts = [(x.crow_indices().int(), x.col_indices().int(), x.values().to(dtype)) for x in wide]
         factors = [torch.sparse_csr_tensor(*part, x.shape) for part, x in zip(parts, wide, strict=True)]
 
     class Factors(list[Tensor]):
         def __deepcopy__(self, memo: Any) -> list[Tensor]:  # torch cannot deep-copy a CSR tensor
             return [factor.clone() for factor in self]
 
-    return Contestant(Factors(factors), sum(x.nbytes for part in parts for x in part), _csr_product, torch.float32)
+    return Contestant(Factors(factors), sum(x.nbytes for part in parts for x in part), _csr_product, parts[0][2])
 
 
 def weight_bytes(module: torch.nn.Module) -> int:
-    return sum(x.nbytes for x in (*module.parameters(), *module.buffers()))
+    """What one token reads."""
+    tensors = {*module.parameters(), *module.buffers()}
+    for matrix in module.modules():
+        if isinstance(matrix, Matrix) and (runs := matrix.runs):
+            tensors = tensors - {*matrix.buffers()} | {matrix.scales, runs.values, runs.steps, runs.starts}
+    return sum(x.nbytes for x in tensors)
 
 
 @torch.no_grad()
-def time_layers(layers: Mapping[str, Linear], token_counts: Sequence[int], rounds: int) -> Iterator[Timing]:
+def time_layers(
+    layers: Mapping[str, Linear], token_counts: Sequence[int], rounds: int, device: torch.device
+) -> Iterator[Timing]:
+    dense = GPU_DENSE if device.type == "cuda" else DENSE
     for work, layer in layers.items():
-        contestants = {OURS: Contestant(layer, weight_bytes(layer), lambda ours, x: ours(x), torch.float32)}
-        weight = layer.to_dense()
-        for name, dtype in DENSE.items():
-            size = weight.numel() * dtype.itemsize
-            contestants[name] = Contestant(weight.to(dtype), size, lambda w, x: torch.nn.functional.linear(x, w), dtype)
+        weight = layer.to(device).to_dense()
+        contestants = {OURS: Contestant(layer, weight_bytes(layer), lambda ours, x: ours(x), weight)}
+        for name, dtype in dense.items():
+            cast = weight.to(dtype)
+            contestants[name] = Contestant(cast, cast.nbytes, lambda w, x: torch.nn.functional.linear(x, w), cast)
         if len(layer.matrices()) > 1:
             contestants["torch sparse CSR"] = _csr(layer)
         for tokens in token_counts:
             x = seeded.uniform((tokens, layer.n), "x")
-            seconds = take_turns({name: partial(one.measure, x) for name, one in contestants.items()}, rounds)
+            seconds = take_turns({name: one.timer(x) for name, one in contestants.items()}, rounds)
             ours, *peers = (Timing(work, tokens, name, seconds[name], one.size) for name, one in contestants.items())
-            yield with_speedup(ours, [peer for peer in peers if peer.runner in DENSE])
+            yield with_speedup(ours, [peer for peer in peers if peer.runner in dense])
             yield from peers

@@ -2,15 +2,16 @@
 
 import ctypes
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from ...convert import SamebitsForCausalLM
 from ...sparse_ops.modules import Linear
 from ..inputs import seeded_ids
-from .layers import weight_bytes
 from .timing import clock
 
 
@@ -23,11 +24,13 @@ class ContextCost:
 
 
 def size_ratios(model: SamebitsForCausalLM) -> tuple[float, float]:
-    """The blocks' linear layers over the same in float16: as stored, and as held in memory."""
+    """The blocks' linear layers over the same in float16: as stored, and as held on the model's device."""
     layers = [module for module in model.model.layers.modules() if isinstance(module, Linear)]
-    tensors = (x for layer in layers for matrix in layer.matrices() for x in matrix.packed if torch.is_tensor(x))
+    matrices = [matrix for layer in layers for matrix in layer.matrices()]
+    tensors = [x for matrix in matrices for x in (*matrix.packed, *(matrix.runs or ())) if torch.is_tensor(x)]
+    held = sum(x.untyped_storage().nbytes() for x in tensors if x.device == model.device)
     float16 = sum(2 * layer.m * layer.n for layer in layers)
-    return sum(map(weight_bytes, layers)) / float16, sum(x.untyped_storage().nbytes() for x in tensors) / float16
+    return sum(matrix.nbytes for matrix in matrices) / float16, held / float16
 
 
 def _resident(field: str) -> int:
@@ -36,12 +39,21 @@ def _resident(field: str) -> int:
     return int(found[1]) << 10
 
 
-def context_cost(model: SamebitsForCausalLM, tokens: int) -> ContextCost:
-    ids, cache = seeded_ids(model.config.vocab_size, tokens), model.new_cache()
-    model(ids[:, :2], logits_to_keep=1)  # records the program
-    ctypes.CDLL(None).malloc_trim(0)  # or the prefill would reuse freed pages, unseen
+def _growth(call: Callable[[], Tensor], device: torch.device) -> tuple[int, float]:
+    """The most that memory grows during the call, and its seconds."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        seconds = clock(lambda: call().cpu())
+        return torch.cuda.max_memory_allocated(device) - before, seconds
+    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed pages, unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _resident("VmRSS")
-    seconds = clock(lambda: model(ids, cache=cache, logits_to_keep=1))
-    held = cache.store.integers.nbytes + cache.store.scales.nbytes
-    return ContextCost(tokens, held, _resident("VmHWM") - before, seconds)
+    before, seconds = _resident("VmRSS"), clock(call)
+    return _resident("VmHWM") - before, seconds
+
+
+def context_cost(model: SamebitsForCausalLM, tokens: int) -> ContextCost:
+    ids, cache = seeded_ids(model.config.vocab_size, tokens).to(model.device), model.new_cache()
+    model(ids if ids.is_cuda else ids[:, :2], logits_to_keep=1)  # compiles the kernels, or records the program
+    peak, seconds = _growth(lambda: model(ids, cache=cache, logits_to_keep=1).logits, model.device)
+    return ContextCost(tokens, cache.store.integers.nbytes + cache.store.scales.nbytes, peak, seconds)

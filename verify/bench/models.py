@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LlamaForCausalLM
+from transformers import LlamaForCausalLM, StaticCache
 
 from ...convert import SamebitsForCausalLM
 from ...convert.config import stock_config
@@ -18,9 +18,8 @@ from ..generation import generate
 from ..inputs import seeded_ids
 from . import llama_cpp
 from .layers import weight_bytes
-from .timing import OURS, Timing, with_speedup
+from .timing import OURS, Timing, clock, with_speedup
 
-STOCK = "transformers float32"
 NEW_TOKENS = 24
 
 Measure = Callable[[], tuple[float, float]]  # seconds for the prompt, and for each token after it
@@ -35,17 +34,44 @@ def _through_generate(model: Any, ids: Tensor) -> tuple[float, float]:
 @torch.no_grad()
 def _stock(model: SamebitsForCausalLM) -> LlamaForCausalLM:
     """The same shape, with filler for weights."""
-    config = stock_config(model.config)
+    config, dtype = stock_config(model.config), torch.float16 if model.device.type == "cuda" else torch.float32
     with torch.device("meta"):
         stock = LlamaForCausalLM(config)
-    stock.model.rotary_emb = type(stock.model.rotary_emb)(config)
+    stock.model.rotary_emb = type(stock.model.rotary_emb)(config).to(model.device)
     for module in stock.modules():
         for name, old in list(module.named_parameters(recurse=False)):
-            filler = seeded.uniform(old.shape[-1:], name) * old.shape[-1] ** -0.5
+            filler = (seeded.uniform(old.shape[-1:], name) * old.shape[-1] ** -0.5).to(model.device, dtype)
             setattr(module, name, torch.nn.Parameter(filler.expand(old.shape).contiguous()))
     if config.tie_word_embeddings:
         stock.lm_head.weight = stock.model.embed_tokens.weight
     return stock.eval()
+
+
+@torch.no_grad()
+def _graphed(stock: LlamaForCausalLM, ids: Tensor) -> Measure:
+    """Stock `generate` on a GPU waits for Python. This replays its step from a graph, in a bare greedy loop."""
+    cache, token = StaticCache(stock.config, ids.shape[1] + NEW_TOKENS + 2), ids[:, :1].clone()
+    mask = torch.ones(1, 1, 1, ids.shape[1] + NEW_TOKENS + 2, dtype=torch.bool, device=ids.device)
+
+    def step(tokens: Tensor, **options: Any) -> Tensor:
+        return token.copy_(stock(tokens, past_key_values=cache, logits_to_keep=1, **options).logits.argmax(-1))
+
+    step(ids)
+    step(token, attention_mask=mask)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step(token, attention_mask=mask)
+
+    def decode() -> float:
+        graph.replay()
+        return token.item()
+
+    @torch.no_grad()
+    def measure() -> tuple[float, float]:
+        cache.reset()
+        prefill = clock(lambda: step(ids).item())
+        return prefill, statistics.median(clock(decode) for _ in range(NEW_TOKENS))
+
+    return measure
 
 
 def _read_bytes(model: Any) -> int:
@@ -62,7 +88,10 @@ def time_model(model: SamebitsForCausalLM, prompt_tokens: int, rounds: int, peer
     contestants: dict[str, tuple[Measure, int]] = {OURS: (partial(_through_generate, model, ids), _read_bytes(model))}
     if "transformers" in peers:
         stock = _stock(model)
-        contestants[STOCK] = partial(_through_generate, stock, ids), _read_bytes(stock)
+        name = f"transformers {str(stock.dtype).removeprefix('torch.')}"
+        contestants[name] = partial(_through_generate, stock, ids), _read_bytes(stock)
+        if model.device.type == "cuda":
+            contestants[f"{name}, CUDA graph"] = _graphed(stock, ids.to(model.device)), _read_bytes(stock)
     with TemporaryDirectory(prefix="samebits-") as folder:
         if "llama.cpp" in peers:
             size = llama_cpp.write_gguf(path := Path(folder, "peer.gguf"), model.config, kind)

@@ -18,13 +18,14 @@ from . import llama_cpp
 from .timing import memory_bandwidth, processor
 
 
-def machine() -> dict[str, Any]:
+def machine(device: torch.device) -> dict[str, Any]:
+    on_gpu = device.type == "cuda"
     return {
-        "processor": processor(),
-        "isa": Native().isa,
+        "processor": torch.cuda.get_device_name(device) if on_gpu else processor(),
+        "isa": "sm_{}{}".format(*torch.cuda.get_device_capability(device)) if on_gpu else Native().isa,
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
-        "memory_gigabytes_per_second": round(memory_bandwidth(), 1),
+        "memory_gigabytes_per_second": round(memory_bandwidth(device), 1),
     }
 
 
@@ -39,7 +40,11 @@ def _check_memory(settings: dict[str, Any], peers: set[str]) -> None:
         )
 
 
-def choose_peers(asked: Sequence[str] | None) -> set[str]:
+def choose_peers(asked: Sequence[str] | None, device: torch.device) -> set[str]:
+    if device.type == "cuda":
+        if "llama.cpp" in (asked or ()):
+            raise BadInput("llama.cpp is timed on the cpu only")
+        return {"transformers"} if asked is None else set(asked)
     if asked is None:
         return {"transformers", "llama.cpp"} if llama_cpp.is_installed() else {"transformers"}
     if "llama.cpp" in asked and not llama_cpp.is_installed():

@@ -44,9 +44,10 @@ def _cache_bytes() -> int:
     return sum(caches.values()) or 64 << 20
 
 
-def rotation_bytes() -> int:
+def rotation_bytes(device: torch.device) -> int:
     """How much to read before a weight is met again, for it to come from memory."""
-    return max(256 << 20, 4 * _cache_bytes())
+    cache = torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else _cache_bytes()
+    return max(256 << 20, 4 * cache)
 
 
 def take_turns(contestants: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
@@ -64,10 +65,33 @@ def clock(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def memory_bandwidth() -> float:
+def gpu_clock(calls: Sequence[Callable[[], object]]) -> Callable[[], float]:
+    """A function that gives the seconds of one of `calls`. They run as a CUDA graph, so Python's share is left out."""
+    graph = torch.cuda.CUDAGraph()
+    for call in calls:
+        call()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+
+    def measure() -> float:  # it holds `calls`, and so their tensors
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # the GPU is busy by the time that the timed replay is queued
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / len(calls)
+
+    return measure
+
+
+def memory_bandwidth(device: torch.device) -> float:
     """GB/s of the faster of torch's sum and dot product, over far more than the cache."""
-    data = torch.ones(2, rotation_bytes() // 4)
+    data = torch.ones(2, rotation_bytes(device) // 4, device=device)
     calls = (data.sum, lambda: data[0].dot(data[1]))
+    if data.is_cuda:
+        return data.nbytes / min(gpu_clock([call] * 8)() for call in calls) / 1e9
     return data.nbytes / min(clock(call) for call in calls for _ in range(5)) / 1e9
 
 

@@ -1,0 +1,69 @@
+"""A decoding step as a CUDA graph: one launch instead of hundreds from Python."""
+
+import threading
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..backend import use_backend
+from ..cache import KVCache
+from .attention import DeviceCache, describe
+from .eager import Triton
+
+Forward = Callable[[Tensor, Tensor, Tensor, DeviceCache], Tensor]  # embeddings, positions, mask and cache to logits
+FEWEST_KEYS = 1024
+KEPT_GRAPHS = 8
+
+_capturing = threading.Lock()  # torch allows one capture at a time
+
+
+class _Graph:
+    """For one shape of input, and up to `keys` keys."""
+
+    def __init__(self, x: Tensor, cache: KVCache, keys: int) -> None:
+        self.x = x.new_empty(x.shape)
+        self.positions = x.new_empty(x.shape[:2], dtype=torch.int64)
+        self.mask = x.new_zeros(len(x), keys, dtype=torch.int64)
+        self.cache, self.backend = DeviceCache.of(cache), Triton()
+        self.graph = torch.cuda.CUDAGraph()
+
+    def feed(self, x: Tensor, positions: Tensor, mask: Tensor, cache: KVCache) -> None:
+        self.x.copy_(x)
+        self.positions.copy_(positions)
+        self.mask[:, : mask.shape[1]] = mask if mask.dtype == torch.int64 else mask.bool()
+        self.cache.state.copy_(describe(cache), non_blocking=True)
+
+    def capture(self, forward: Forward) -> None:
+        inputs, stream = (self.x, self.positions, self.mask, self.cache), torch.cuda.Stream()
+        with use_backend(self.backend):
+            forward(*inputs)  # compiles. The replay stores the same keys and values again.
+            with _capturing, torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+                self.logits = forward(*inputs)
+
+
+class Graphs:
+    """A model's most recently used graphs."""
+
+    def __init__(self, forward: Forward) -> None:
+        self._forward, self._lock = forward, threading.Lock()
+        self._graphs: dict[tuple[int, ...], _Graph] = {}
+
+    def __call__(self, backend: Triton, x: Tensor, positions: Tensor, mask: Tensor, cache: KVCache) -> Tensor:
+        keys = FEWEST_KEYS
+        while keys < mask.shape[1]:
+            keys *= 4
+        # A graph's buffers are safe to reuse only in the order of one stream, and outside inference mode.
+        with self._lock, torch.cuda.device_of(x), torch.inference_mode(False), torch.no_grad():
+            key = (*x.shape, keys, torch.cuda.current_stream().cuda_stream)
+            graph = (known := self._graphs.pop(key, None)) or _Graph(x, cache, keys)
+            graph.feed(x, positions, mask, cache)
+            if known is None:
+                graph.capture(self._forward)
+            self._graphs[key] = graph
+            if len(self._graphs) > KEPT_GRAPHS:
+                torch.cuda.synchronize()
+                del self._graphs[next(iter(self._graphs))]
+            graph.graph.replay()
+            backend.note(*graph.backend.kernels_used, "CUDA graph")
+            return graph.logits.clone()
