@@ -11,6 +11,7 @@ from .floats import largest, product
 DAMPING = 0.01
 MASK_STEPS = 2
 REFIT_STEPS = 10
+PUBLISHED_REFIT_STEPS = 20
 CORRELATED_PENALTY = 0.45  # lower converges faster, but near 0.3 some masks stop settling
 
 
@@ -20,22 +21,23 @@ class Schedule:
     steps: int  # of ADMM, for each factor in each round
     correlated_rounds: int  # the last ones, which use all of H and not only its diagonal
     square_share: float  # the square factor's density, as a multiple of the paper's
+    start_share: float  # of its non-zeros, how many the other factor starts with
 
 
-PUBLISHED = Schedule(rounds=40, steps=5, correlated_rounds=0, square_share=1.0)
-OURS = Schedule(rounds=46, steps=3, correlated_rounds=9, square_share=1.25)
+PUBLISHED = Schedule(rounds=40, steps=5, correlated_rounds=0, square_share=1.0, start_share=0.5)
+OURS = Schedule(rounds=46, steps=3, correlated_rounds=9, square_share=1.25, start_share=1.0)
 
 Solve = Callable[[Tensor, float], Tensor]  # (right-hand side, penalty) to the minimiser
 
 
-def _one_sided(gram: Tensor) -> Solve:
+def _one_sided(gram: Tensor, damping: float) -> Solve:
     """Solves X·gram + penalty·X = R."""
     inverses: dict[float, Tensor] = {}
 
     def solve(right: Tensor, penalty: float) -> Tensor:
         if penalty not in inverses:
             shifted = gram.clone()
-            shifted.diagonal().add_(penalty + DAMPING)
+            shifted.diagonal().add_(penalty + damping)
             inverses[penalty] = torch.cholesky_inverse(torch.linalg.cholesky(shifted)).mT  # row-major, and symmetric
         return product(right, inverses[penalty])
 
@@ -64,16 +66,18 @@ def _two_sided(gram: Tensor, left: Eigen) -> Solve:
 class Factor:
     """a, or b transposed: either way the inner index runs along a row."""
 
-    def __init__(self, start: Tensor, count: int) -> None:
-        self.count, self.mask = count, largest(start, count)
+    def __init__(self, start: Tensor, count: int, share: float = 1.0) -> None:
+        self.count, self.mask = count, largest(start, int(count * share))
         self.values, self.dual = start * self.mask, torch.zeros_like(start)
 
-    def update(self, gram: Tensor, target: Tensor, left: Eigen | None, penalties: list[float], mask_steps: int) -> None:
+    def update(
+        self, gram: Tensor, target: Tensor, left: Eigen | None, penalties: list[float], mask_steps: int, damping: float
+    ) -> None:
         """ADMM steps on the normal equations, with the other factor's columns normalised."""
         norms = gram.diagonal().sqrt()
         norms = norms + 1e-6 * norms.max() + 1e-20
         gram, target = gram / norms / norms[:, None], target / norms
-        solve = _one_sided(gram) if left is None else _two_sided(gram, left)
+        solve = _one_sided(gram, damping) if left is None else _two_sided(gram, left)
         values, dual = self.values * norms, self.dual * norms
         for step, penalty in enumerate(penalties):
             dual += solve(torch.add(target, values.sub_(dual), alpha=penalty), penalty)
@@ -99,18 +103,20 @@ def factorise(weight: Tensor, moments: Tensor, count: int, schedule: Schedule) -
     identity = torch.eye(k, device=weight.device)
     if m < n:
         first = a = Factor(identity, square)
-        second = b = Factor(weight.T.contiguous(), count - square)
+        second = b = Factor(weight.T.contiguous(), count - square, schedule.start_share)
     else:
         first = b = Factor(identity, square)
-        second = a = Factor(weight, count - square)
+        second = a = Factor(weight, count - square, schedule.start_share)
     eigen = Eigen(moments) if schedule.correlated_rounds else None
     plain, correlated = ((x, x.T.contiguous()) for x in (weight, product(weight, moments)))
 
-    def update(factor: Factor, use_all: bool, penalties: list[float], mask_steps: int) -> None:
+    def update(
+        factor: Factor, use_all: bool, penalties: list[float], mask_steps: int, damping: float = DAMPING
+    ) -> None:
         other = (b if factor is a else a).values.T.contiguous()
         gram = product(product(other, moments) if use_all and factor is a else other, other)
         target = product((correlated if use_all else plain)[factor is b], other)
-        factor.update(gram, target, eigen if use_all and factor is b else None, penalties, mask_steps)
+        factor.update(gram, target, eigen if use_all and factor is b else None, penalties, mask_steps, damping)
 
     for done in range(schedule.rounds):
         use_all = done >= schedule.rounds - schedule.correlated_rounds
@@ -118,6 +124,10 @@ def factorise(weight: Tensor, moments: Tensor, count: int, schedule: Schedule) -
         rise = min(1.0, done / max(schedule.rounds - 3, 1)) ** 3
         for factor in (first, second):
             update(factor, use_all, [rise * penalty] + [penalty] * (schedule.steps - 1), MASK_STEPS)
-    for factor in (a, b, a) if schedule.correlated_rounds else (a,):  # on the masks that they now have
-        update(factor, True, [CORRELATED_PENALTY] * REFIT_STEPS, 0)
+    if schedule.correlated_rounds:  # on the masks that they now have
+        for factor in (a, b, a):
+            update(factor, True, [CORRELATED_PENALTY] * REFIT_STEPS, 0)
+    else:
+        a.dual.zero_()
+        update(a, True, [1.0] * PUBLISHED_REFIT_STEPS, 0, damping=0.0)
     return a.values, b.values.T

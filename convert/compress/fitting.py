@@ -74,7 +74,7 @@ class Fitter:
 
     def _fit_layer(self, name: str, weight: Tensor, moments: Tensor, drift: Tensor) -> tuple[Tensor, Tensor]:
         columns = column_weights(moments.diagonal())
-        correlation = moments / columns / columns[:, None] / (1 + DAMPING)
+        correlation = moments / columns / columns[:, None] / (1 if self.published else 1 + DAMPING)
         correlation.fill_diagonal_(1)
         target = weight * columns
         if not self.published:
