@@ -4,6 +4,7 @@ from . import opaque  # noqa: F401  registers the custom operators before torch.
 from .backend import use_backend
 from .errors import BadInput, Damaged
 from .factors import DoubleSparseLegacy
+from .general.randomness import set_determinism, stable_randn
 from .modules import DenseLinear, SparsifiedLinear
 from .native import Native, instruction_sets
 from .reference import Reference, SciPy
@@ -20,5 +21,7 @@ __all__ = [
     "SciPy",
     "SparsifiedLinear",
     "instruction_sets",
+    "set_determinism",
+    "stable_randn",
     "use_backend",
 ]

@@ -24,7 +24,7 @@ PRODUCT_COLUMNS = 2**15  # 255 · 255 · 2^15 fits int32
 Store = Callable[[str, np.ndarray], TensorProto]  # takes each initializer as it is made, so that none is kept
 
 
-def _define(function: Callable[..., Any]) -> FunctionProto:
+def define(function: Callable[..., Any]) -> FunctionProto:
     body, inputs = Graph(), list(inspect.signature(function).parameters)[1:]
     results = function(body, *(Name(body, name) for name in inputs))
     outputs = [result.text for result in (results if isinstance(results, tuple) else [results])]
@@ -53,7 +53,7 @@ class Emitter:
     def _call(self, function: Callable[..., Any], *inputs: Any) -> Any:
         name = function.__name__
         if name not in self.functions:
-            self.functions[name] = _define(function)
+            self.functions[name] = define(function)
         inputs = tuple(self._tensor(x) if isinstance(x, Tensor) else x for x in inputs)
         return self.graph.node(name, *inputs, outputs=len(self.functions[name].output), domain=DOMAIN)
 

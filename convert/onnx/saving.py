@@ -1,0 +1,49 @@
+"""Writes an imported model back as ONNX: the same graph, with its present weights."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from onnx import ModelProto, TensorProto
+
+from ...sparse_ops import BadInput
+from ..staging import staged_file
+from .files import INLINE_BYTES
+from .importing import OnnxModule
+from .recognition import is_our_export
+from .tensors import raw_bytes
+
+SINGLE_FILE_BYTES = 2**30  # protobuf stops at twice this
+
+
+def save_onnx(module: OnnxModule, path: str | Path, overwrite: bool = False, external_data: bool | None = None) -> Path:
+    """Weights go to `<path>.data` if `external_data`, which is the default where they are large or tied."""
+    if not isinstance(module, OnnxModule):
+        raise BadInput(f"save_onnx takes a module from from_onnx or make_reproducible, not a {type(module).__name__}")
+    if is_our_export(module.skeleton):
+        raise BadInput("a samebits export cannot change, so there is nothing to save; copy its files")
+    path, tensors, model = Path(path), module.initializers, ModelProto()
+    model.CopyFrom(module.skeleton)
+    if external_data is None:
+        tied = len({id(x) for x in tensors.values()}) < len(tensors)
+        external_data = tied or sum(x.nbytes for x in tensors.values()) > SINGLE_FILE_BYTES
+    with ExitStack() as outputs:
+        file = outputs.enter_context(staged_file(path, overwrite))
+        if external_data:
+            data_file = outputs.enter_context(staged_file(path.with_name(f"{path.name}.data"), overwrite))
+            data = outputs.enter_context(data_file.open("wb"))
+        offsets: dict[int, int] = {}
+        names = [id(x) for x in tensors.values()]
+        for proto in model.graph.initializer:
+            tensor = tensors[proto.name]
+            if not external_data or (tensor.nbytes < INLINE_BYTES and names.count(id(tensor)) == 1):
+                proto.raw_data = raw_bytes(tensor).tobytes()
+                continue
+            if id(tensor) not in offsets:
+                data.write(bytes(-data.tell() % 64))
+                offsets[id(tensor)] = data.tell()
+                data.write(raw_bytes(tensor).data)
+            proto.data_location = TensorProto.EXTERNAL
+            for key, value in (("location", data_file.name), ("offset", offsets[id(tensor)]), ("length", tensor.nbytes)):
+                proto.external_data.add(key=key, value=str(value))
+        file.write_bytes(model.SerializeToString())
+    return path

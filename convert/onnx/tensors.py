@@ -1,0 +1,58 @@
+"""ONNX's tensors as torch's, from the model file or from external data beside it."""
+
+import math
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import torch
+from onnx import TensorProto, numpy_helper
+from torch import Tensor
+
+from ...sparse_ops import BadInput
+from .operators import DTYPES
+
+
+def raw_bytes(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+
+
+def external_place(proto: TensorProto) -> tuple[str, int] | None:
+    """The file and the offset."""
+    if proto.data_location != TensorProto.EXTERNAL:
+        return None
+    fields = {entry.key: entry.value for entry in proto.external_data}
+    if not (offset := fields.get("offset", "0")).isdecimal():
+        raise BadInput(f"the tensor {proto.name} has the offset '{offset}'")
+    return fields.get("location", ""), int(offset)
+
+
+def _data_file(model: Path, location: str) -> Path:
+    """A model must not read files elsewhere. In the hub's cache, it and its data are links into one folder."""
+    path = model.parent / location
+    homes = model.parent.resolve(), model.resolve().parent
+    if PurePosixPath(location).is_absolute() or not any(path.resolve().is_relative_to(home) for home in homes):
+        raise BadInput(f"its external data '{location}' is outside the model's folder")
+    if not path.is_file():
+        raise BadInput(f"its external data {path} is missing; it must be copied with the model")
+    return path
+
+
+def read_tensor(proto: TensorProto, model: Path) -> Tensor:
+    dtype, shape = DTYPES[proto.data_type], tuple(proto.dims)
+    size = math.prod(shape) * dtype.itemsize
+    if place := external_place(proto):
+        path = _data_file(model, place[0])
+        if not 0 <= size <= path.stat().st_size - place[1]:
+            raise BadInput(f"its external data {path} is cut short: the tensor {proto.name} lies beyond its end")
+        data = np.fromfile(path, np.uint8, size, offset=place[1])
+    else:
+        try:
+            data = numpy_helper.to_array(proto).flatten().view(np.uint8)
+        except (ValueError, TypeError) as error:
+            raise BadInput(f"the tensor {proto.name} does not hold the {list(shape)} values that it claims") from error
+    return torch.from_numpy(data).view(dtype).view(shape) if size else torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def drop_data(proto: TensorProto) -> None:
+    for field in ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "external_data", "data_location"):
+        proto.ClearField(field)  # type: ignore[arg-type]

@@ -1,0 +1,61 @@
+// The general operators' kernels, as module.cpp sees an instruction set. ../kernels.py has checked every size.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+namespace samebits::general {
+
+using Index = std::ptrdiff_t;
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+// Entry i of vector v is data[v * across + i * along].
+struct Vectors {
+    const float* data;
+    Index count, across, along;
+
+    Vectors part(Index first, Index most) const {
+        return {data + first * across, count - first < most ? count - first : most, across, along};
+    }
+};
+
+// `Op` in ../formulas.py.
+enum Op : int64_t { ADD, SUB, MUL, DIV, LESS, EQUAL, LEAST, MOST, SELECT, ABS, ROUND, ROOT, EXPONENT, TWO_TO, POLY };
+
+struct Instruction {
+    int64_t op, result, a, b, c;  // registers; POLY's b and c are its first term and how many there are
+};
+
+struct Operand {
+    int64_t address, row_stride, column_stride, slot;  // of float32 [rows][columns]; `slot` is its register
+};
+
+struct Formula {
+    const Instruction* code;
+    const double* numbers;  // the first `constants` fill the first registers, and the rest are polynomials' terms
+    const Operand* operands;
+    Index instructions, constants, inputs, outputs, columns;
+};
+
+constexpr Index REGISTER = 128;  // doubles, so that all of a formula's registers stay in the first cache
+
+struct Kernels {
+    const char* name;
+    Index tile_rows, tile_columns;
+
+    // y[r * stride + c] = rows[r] · columns[c]. Scratch: `length` doubles for each row and each column of a tile.
+    void (*product)(Vectors rows, Vectors columns, Index length, float* y, Index stride, double* scratch);
+    // The vectors, or else their entries, are adjacent.
+    void (*total)(Vectors x, Index length, bool squared, float* y);
+    void (*evaluate)(const Formula&, Index first, Index last, double* registers);
+};
+
+// Each is null where this build or this processor lacks the instruction set.
+const Kernels* avx512_kernels();
+const Kernels* avx2_kernels();
+const Kernels* portable_kernels();
+
+}  // namespace samebits::general
