@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ..sparse_ops import BadInput, DenseLinear, SparsifiedLinear
-from ..sparse_ops.decoder import MLP, Attention, Block, Decoder
+from ..sparse_ops.decoder import MLP, Attention, Block, Decoder, HeadNorm
 from ..sparse_ops.errors import about
 from ..sparse_ops.modules import Embedding, Linear, Matrix, RMSNorm
 from ..sparse_ops.packed import Packed
-from .config import SamebitsConfig, block_shapes, has_bias, head_shape, rotary
+from .config import SamebitsConfig, block_shapes, has_bias, head_norms, head_shape, rotary
 
 Parts = Iterable[tuple[str, nn.Module]]
 M = TypeVar("M", bound=nn.Module)
@@ -63,11 +63,11 @@ def assemble(config: SamebitsConfig, tensors: dict[str, Tensor]) -> tuple[Decode
                 raise BadInput(f"the tensor {key} disagrees with the config")
         return module
 
-    def norm(name: str) -> RMSNorm:
+    def norm(name: str, kind: type[RMSNorm] = RMSNorm, width: int = config.hidden_size) -> RMSNorm:
         weight = tensors.get(f"{name}.weight")
-        if weight is None or weight.shape != (config.hidden_size,):
-            raise BadInput(f"the tensor {name}.weight is missing, or is not {config.hidden_size} long")
-        return agreeing(name, RMSNorm(weight, config.rms_norm_eps))
+        if weight is None or weight.shape != (width,):
+            raise BadInput(f"the tensor {name}.weight is missing, or is not {width} long")
+        return agreeing(name, kind(weight, config.rms_norm_eps))
 
     def block(index: int) -> Block:
         prefix = f"model.layers.{index}"
@@ -75,7 +75,8 @@ def assemble(config: SamebitsConfig, tensors: dict[str, Tensor]) -> tuple[Decode
             take_linear(tensors, f"{prefix}.{name}", m, n, has_bias(config, f"{prefix}.{name}"))
             for name, (m, n) in block_shapes(config).items()
         )
-        attention = Attention(index, head_shape(config)[0], q, k, v, o)
+        norms = (norm(f"{prefix}.{name}", HeadNorm, head_shape(config)[0]) for name in head_norms(config))
+        attention = Attention(index, head_shape(config)[0], q, k, v, o, *norms)
         first, second = norm(f"{prefix}.input_layernorm"), norm(f"{prefix}.post_attention_layernorm")
         return Block(first, attention, second, MLP(gate, up, down))
 

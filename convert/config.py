@@ -1,19 +1,36 @@
-"""A checkpoint's config: a Llama's, under a model type that stock transformers refuses."""
+"""A checkpoint's config: a Llama's or a close relative's, under a model type that stock transformers refuses."""
 
 import copy
 from typing import Any
 
-from transformers import LlamaConfig
+from transformers import AutoConfig, LlamaConfig
 
 from ..sparse_ops import BadInput, arithmetic
 from ..sparse_ops.modules import Rotary
 from .rope import make_rotary
 
 FORMAT_VERSION = 1
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+WINDOW_KEYS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
 
 
 class SamebitsConfig(LlamaConfig):
     model_type = "samebits"
+
+
+def family(config: SamebitsConfig) -> str:
+    """The base model's type."""
+    return getattr(config, "family", "llama")
+
+
+def context_limit(config: SamebitsConfig) -> int | None:
+    """The base model's sliding window. No kernel has one, and up to that length it hides nothing."""
+    return getattr(config, "context_limit", None)
+
+
+def check_context(config: SamebitsConfig, tokens: int) -> None:
+    if (limit := context_limit(config)) is not None and tokens > limit:
+        raise BadInput(f"{tokens} tokens are more than the model's sliding window of {limit}, which is unsupported")
 
 
 def check_versions(settings: dict[str, Any]) -> None:
@@ -35,6 +52,8 @@ def parse_config(settings: dict[str, Any]) -> SamebitsConfig:
         config = SamebitsConfig(**copy.deepcopy(kept))
     except Exception as error:  # transformers' validators have no common base class
         raise BadInput(f"the config is not valid: {' '.join(str(error).split())}") from error
+    if family(config) not in FAMILIES:
+        raise BadInput(f"the family '{family(config)}' is unknown; upgrade samebits")
     if config.hidden_act not in ("silu", "swish"):
         raise BadInput(f"the activation '{config.hidden_act}' is unsupported; only SiLU works")
     head_dim, kv_heads = head_shape(config)
@@ -49,20 +68,38 @@ def parse_config(settings: dict[str, Any]) -> SamebitsConfig:
     return config
 
 
+def _as_llama(kind: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """With the family's own defaults filled in, and without the keys that would make transformers' caches slide."""
+    try:
+        given = {key: value for key, value in settings.items() if key != "model_type"}
+        full = AutoConfig.for_model(kind, **copy.deepcopy(given)).to_dict()
+    except Exception as error:  # transformers' validators have no common base class
+        raise BadInput(f"the config is not valid: {' '.join(str(error).split())}") from error
+    slides = kind == "mistral" or "sliding_attention" in full["layer_types"]
+    return {key: value for key, value in full.items() if key not in WINDOW_KEYS} | {
+        "family": kind,
+        "context_limit": full["sliding_window"] if slides else None,
+        "attention_bias": kind == "qwen3" and full["attention_bias"],
+        "mlp_bias": False,
+    }
+
+
 def from_base_settings(settings: dict[str, Any]) -> SamebitsConfig:
     if (kind := settings.get("model_type")) == "samebits":
         raise BadInput("it is already a samebits model; give the Llama that it was made from")
-    if kind != "llama":
-        raise BadInput(f"the architecture '{kind}' is unsupported; only Llama (model_type 'llama') works")
+    if kind not in FAMILIES:
+        raise BadInput(f"the architecture '{kind}' is unsupported; the model_type must be one of {', '.join(FAMILIES)}")
     if settings.get("quantization_config"):
         raise BadInput("a quantised base model is unsupported; give one with floating-point weights")
-    config = parse_config(settings)
+    config = parse_config(settings if kind == "llama" else _as_llama(kind, settings))
     rotary(config)
     return config
 
 
-def stock_config(config: SamebitsConfig) -> LlamaConfig:
-    return LlamaConfig.from_dict({key: value for key, value in config.to_dict().items() if key != "model_type"})
+def stock_config(config: SamebitsConfig) -> Any:
+    """The family's own config, without a sliding window."""
+    settings = {key: value for key, value in config.to_dict().items() if key != "model_type"}
+    return AutoConfig.for_model(family(config), **settings | {"sliding_window": None})
 
 
 def head_shape(config: SamebitsConfig) -> tuple[int, int]:
@@ -95,10 +132,19 @@ def linear_shapes(config: SamebitsConfig) -> dict[str, tuple[int, int]]:
     return {f"model.layers.{i}.{name}": shape for i in range(config.num_hidden_layers) for name, shape in shapes}
 
 
-def norm_names(config: SamebitsConfig) -> list[str]:
-    blocks, kinds = range(config.num_hidden_layers), ("input_layernorm", "post_attention_layernorm")
-    return [*(f"model.layers.{i}.{kind}" for i in blocks for kind in kinds), "model.norm"]
+def head_norms(config: SamebitsConfig) -> tuple[str, ...]:
+    """The norms of a block that work on each head."""
+    return ("self_attn.q_norm", "self_attn.k_norm") if family(config) == "qwen3" else ()
+
+
+def norm_widths(config: SamebitsConfig) -> dict[str, int]:
+    block = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), config.hidden_size)
+    block |= dict.fromkeys(head_norms(config), head_shape(config)[0])
+    widths = {f"model.layers.{i}.{name}": x for i in range(config.num_hidden_layers) for name, x in block.items()}
+    return widths | {"model.norm": config.hidden_size}
 
 
 def has_bias(config: SamebitsConfig, layer: str) -> bool:
+    if family(config) == "qwen2":
+        return layer.endswith(("q_proj", "k_proj", "v_proj"))
     return config.attention_bias if ".self_attn." in layer else config.mlp_bias and ".mlp." in layer

@@ -13,7 +13,7 @@ from ..sparse_ops.errors import about
 from ..sparse_ops.modules import Embedding, Linear, RMSNorm
 from ..sparse_ops.packed import row_chunks
 from .base import BaseModel
-from .config import has_bias, linear_shapes, norm_names, rotary
+from .config import has_bias, linear_shapes, norm_widths, rotary
 from .legacy import read_factors, short_name
 
 
@@ -77,8 +77,8 @@ def convert_layers(
             progress(report, len(shapes))
         yield name, Embedding(layer.matrices()[0]) if name == "model.embed_tokens" else layer
 
-    for name in norm_names(config):
+    for name, width in norm_widths(config).items():
         with about(short_name(name)):
-            norm = RMSNorm(base.weight(f"{name}.weight", config.hidden_size), config.rms_norm_eps)
+            norm = RMSNorm(base.weight(f"{name}.weight", width), config.rms_norm_eps)
         yield name, norm
     yield "model.rotary_emb", rotary(config)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import LlamaConfig
+from transformers import AutoConfig
 
 from ..sparse_ops import DenseLinear, DoubleSparseLegacy, SparsifiedLinear, seeded
 from ..sparse_ops.modules import Embedding, Linear, Matrix, RMSNorm
@@ -20,7 +20,7 @@ from .config import (
     from_base_settings,
     has_bias,
     linear_shapes,
-    norm_names,
+    norm_widths,
     parse_config,
     rotary,
 )
@@ -79,7 +79,7 @@ def seeded_layer(m: int, n: int, sparsity: float | None, bits: int, seed: str) -
 
 
 def _norm_weights(config: SamebitsConfig) -> dict[str, Tensor]:
-    return {name: seeded.uniform((config.hidden_size,), name) * 0.25 + 1 for name in norm_names(config)}
+    return {name: seeded.uniform((width,), name) * 0.25 + 1 for name, width in norm_widths(config).items()}
 
 
 def seeded_model(settings: dict[str, Any], sparsity: float | None, bits: int = 16) -> SamebitsForCausalLM:
@@ -96,9 +96,10 @@ def seeded_model(settings: dict[str, Any], sparsity: float | None, bits: int = 1
 
 
 def write_sources(folder: Path, settings: dict[str, Any]) -> tuple[Path, Path]:
-    """A stock Llama, and legacy factors for all its blocks' layers but the last. Returns their folders."""
+    """A stock model, and legacy factors for all its blocks' layers but the last. Returns their folders."""
     base, factors, config = folder / "base", folder / "factors", from_base_settings(settings)
-    LlamaConfig.from_dict(copy.deepcopy(settings) | {"architectures": ["LlamaForCausalLM"]}).save_pretrained(base)
+    architectures = [f"{settings['model_type'].title()}ForCausalLM"]
+    AutoConfig.for_model(**copy.deepcopy(settings), architectures=architectures).save_pretrained(base)
     weights = {f"{name}.weight": weight for name, weight in _norm_weights(config).items()}
     for name in ["model.embed_tokens", *([] if config.tie_word_embeddings else ["lm_head"])]:
         weights[f"{name}.weight"] = _matrix(config.vocab_size, config.hidden_size, name)

@@ -123,6 +123,11 @@ def rms_norm(x: Tensor, weight: Tensor, eps: Tensor) -> Tensor:
     return flush(x / sqrt(mean + eps) * weight)
 
 
+def head_norm(x: Tensor, weight: Tensor, eps: Tensor) -> Tensor:
+    """`rms_norm` of each head of x [..., heads * head_dim]."""
+    return rms_norm(x.unflatten(-1, (-1, len(weight))), weight, eps).flatten(-2)
+
+
 def add(a: Tensor, b: Tensor) -> Tensor:
     return flush(a + b)
 

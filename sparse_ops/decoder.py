@@ -7,16 +7,26 @@ from .cache import Cache
 from .modules import Embedding, Exact, Linear, RMSNorm, Rotary
 
 
+class HeadNorm(RMSNorm):
+    """Qwen3's norm of each head of x [..., heads * dim]."""
+
+    def forward(self, x: Value) -> Value:
+        return ops(x).head_norm(x, self.weight, self.eps)
+
+
 class Attention(Exact):
     def __init__(
-        self, index: int, head_dim: int, q_proj: Linear, k_proj: Linear, v_proj: Linear, o_proj: Linear
+        self, index: int, head_dim: int, q_proj: Linear, k_proj: Linear, v_proj: Linear, o_proj: Linear, q_norm: RMSNorm | None = None, k_norm: RMSNorm | None = None
     ) -> None:
         super().__init__()
         self.index, self.head_dim = index, head_dim
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = q_proj, k_proj, v_proj, o_proj
+        self.q_norm, self.k_norm = q_norm, k_norm
 
     def forward(self, x: Value, waves: Value, mask: Value, cache: Cache | None) -> Value:
         q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
         q, k = ops(x).rotate(q, waves), ops(x).rotate(k, waves)
         if cache is None:
             return self.o_proj(ops(x).attend(q, k, v, mask, self.head_dim))

@@ -60,6 +60,9 @@ class Opaque:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: Tensor) -> Tensor:
         return _elementwise("rms_norm", x, [weight, eps])
 
+    def head_norm(self, x: Tensor, weight: Tensor, eps: Tensor) -> Tensor:
+        return _elementwise("head_norm", x, [weight, eps])
+
     def rotary(self, positions: Tensor, frequencies: Tensor, amplitude: Tensor) -> Tensor:
         return _rotary(positions, frequencies, amplitude)
 

@@ -33,6 +33,7 @@ class Reference:
     """arithmetic.py on dense matrices. It runs on any device with float64 and uses none of our kernels."""
 
     rms_norm = staticmethod(arithmetic.rms_norm)
+    head_norm = staticmethod(arithmetic.head_norm)
     rotary = staticmethod(arithmetic.rotary)
     rotate = staticmethod(arithmetic.rotate)
     gate = staticmethod(arithmetic.gate)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .backend import Value, ops
 from .cache import KVCache
-from .decoder import MLP, Attention, Block, Decoder
+from .decoder import MLP, Attention, Block, Decoder, HeadNorm
 from .modules import DenseLinear, Embedding, Matrix, RMSNorm, Rotary, SparsifiedLinear
 from .native import Native, Program
 
@@ -25,6 +25,7 @@ RECORDABLE = {
     Matrix,
     Embedding,
     RMSNorm,
+    HeadNorm,
     Rotary,
 }
 PREFILL_TOKENS = 256  # at a time, so that activations stay in the processor's caches

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LlamaForCausalLM
+from transformers import AutoModelForCausalLM
 
 from ..convert.base import BaseModel
 from ..convert.config import linear_shapes
@@ -30,9 +31,9 @@ def agreement(ours: Tensor, stock: Tensor) -> Agreement:
 
 
 @torch.no_grad()
-def stock_model(base: BaseModel, factors: dict[str, Path]) -> LlamaForCausalLM:
+def stock_model(base: BaseModel, factors: dict[str, Path]) -> Any:
     """Loaded by transformers itself, with `a @ b` as each factorised weight."""
-    model = LlamaForCausalLM.from_pretrained(base.folder, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(str(base.folder), dtype=torch.float32, trust_remote_code=False)
     shapes = linear_shapes(base.config)
     for name, path in factors.items():
         a, b = read_factors(path, *shapes[name]).dense()

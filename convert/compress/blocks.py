@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
+from transformers.models.llama.modeling_llama import LlamaRMSNorm, LlamaRotaryEmbedding
 
 from ..base import EMBEDDING, HEAD, BaseModel
-from ..config import stock_config
+from ..config import family, stock_config
 from .floats import product
 
 BATCH_TOKENS = 2048
@@ -40,8 +41,10 @@ class FloatModel:
         return [table[batch].to(self.device, torch.float32) for batch in batches(ids)]
 
     def block(self, index: int) -> nn.Module:
+        kind = family(self.base.config)
+        layer = getattr(import_module(f"transformers.models.{kind}.modeling_{kind}"), f"{kind.title()}DecoderLayer")
         with torch.device("meta"):
-            block = LlamaDecoderLayer(self.config, index)
+            block = layer(self.config, index)
         weights = {name: self._weight(f"model.layers.{index}.{name}", *x.shape) for name, x in block.named_parameters()}
         block.load_state_dict(weights, assign=True)
         for module in block.modules():

@@ -17,7 +17,7 @@ from ...sparse_ops.modules import Exact
 from ...sparse_ops.stepper import Stepper
 from .. import checkpoint, hub
 from ..assemble import assemble, named_tensors
-from ..config import SamebitsConfig, head_shape
+from ..config import SamebitsConfig, check_context, head_shape
 from .caches import FloatCache, QuantisedCache
 
 # transformers renamed it within version 5.
@@ -197,6 +197,7 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
             cache = DynamicCache(config=self.config) if torch.compiler.is_compiling() else self.new_cache()
 
         past = 0 if cache is None else int(cache.get_seq_length())
+        check_context(self.config, past + tokens.shape[1])
         mask, positions = _mask_and_positions(tokens, attention_mask, position_ids, past)
         keep = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         fields: dict[str, Any] = {CACHE: cache}

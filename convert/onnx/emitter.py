@@ -12,7 +12,7 @@ from torch import Tensor
 from ...sparse_ops import arithmetic, use_backend
 from ...sparse_ops.packed import Packed, row_chunks
 from ..assemble import named_tensors
-from ..config import head_shape
+from ..config import context_limit, head_shape
 from ..hf import SamebitsForCausalLM
 from . import functions
 from .graph import Graph, Name
@@ -98,6 +98,9 @@ class Emitter:
     def rms_norm(self, x: Name, weight: Tensor, eps: Tensor) -> Name:
         return self._call(functions.RMSNorm, x, weight, eps)
 
+    def head_norm(self, x: Name, weight: Tensor, eps: Tensor) -> Name:
+        return self._call(functions.HeadNorm, x, weight, eps)
+
     def rotary(self, positions: Name, frequencies: Tensor, amplitude: Tensor) -> Name:
         return self._call(functions.Rotary, positions, frequencies, amplitude)
 
@@ -135,6 +138,9 @@ def build_onnx(model: SamebitsForCausalLM, store: Store) -> ModelProto:
     emitter: Any = Emitter(named_tensors(model), store)
     head_dim, kv_heads = head_shape(model.config)
     ids, positions, mask = (Name(emitter.graph, name) for name in ("input_ids", "position_ids", "attention_mask"))
+    if limit := context_limit(model.config):  # ONNX has no assertion, but this Reshape fails on a longer mask
+        within = emitter.graph.Slice(mask, [0], [limit], [1])
+        mask = emitter.graph.Reshape(within, emitter.graph.Shape(mask), name=f"at most {limit} tokens, the sliding window")
     with use_backend(emitter):
         logits = model.lm_head(model.model(ids, positions, mask, GraphCache(emitter, head_dim)))
     emitter.graph.Identity(logits, outputs=["logits"])

@@ -94,6 +94,10 @@ def RMSNorm(g: Graph, x: Name, weight: Name, eps: Name) -> Name:
     return _flush(g, x / _sqrt(g, mean + eps) * weight)
 
 
+def HeadNorm(g: Graph, x: Name, weight: Name, eps: Name) -> Name:
+    return g.Reshape(RMSNorm(g, _split_heads(g, x, g.Shape(weight)), weight, eps), [0, 0, -1])
+
+
 def Residual(g: Graph, a: Name, b: Name) -> Name:
     return _flush(g, a + b)
 

@@ -66,6 +66,8 @@ class Assembler(ABC):
     def rms_norm(self, x: Value, weight: Tensor, eps: Tensor) -> Value:
         return self._elementwise(Op.RMS_NORM, x, weight, eps)
 
+    head_norm = rms_norm  # the instruction takes each run of x that is as long as the weight
+
     def rotate(self, x: Value, waves: Value) -> Value:
         return self._elementwise(Op.ROTATE, x, waves)
 

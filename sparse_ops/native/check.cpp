@@ -122,7 +122,9 @@ Step check(const Instruction& instruction, const Buffer* buffers, Index buffer_c
         s.x = activations(0, s.width);
         s.y = activations(1, s.width);
         if (s.op == RMS_NORM) {
-            s.other = in.array<float>(2, 1, s.width, "norm weight");
+            s.head_dim = in.size(1, s.width, "norm width");
+            require(s.width % s.head_dim == 0, "norm width");
+            s.other = in.array<float>(2, 1, s.head_dim, "norm weight");
             s.constant = *in.array<float>(3, 1, 1, "epsilon");
         } else if (s.op == ROTATE) {
             s.head_dim = in.size(1, MAX_HEAD_DIM, "head size");

@@ -29,7 +29,9 @@ const Kernels& find_kernels(const char* isa) {
 void elementwise(const Step& s, const Worker& w) {
     w.team.share_items(w.shape.batch * w.shape.length, [&](Index t) {
         const Index n = s.width, at = t * n;
-        if (s.op == RMS_NORM) w.kernels.rms_norm(s.x + at, n, s.other, s.constant, s.y + at);
+        if (s.op == RMS_NORM)
+            for (Index i = at; i < at + n; i += s.head_dim)
+                w.kernels.rms_norm(s.x + i, s.head_dim, s.other, s.constant, s.y + i);
         else if (s.op == ROTATE) w.kernels.rotate(s.x + at, n, s.other + t * s.head_dim, s.head_dim, s.y + at);
         else (s.op == GATE ? w.kernels.gate : w.kernels.add)(s.x + at, s.other + at, n, s.y + at);
     });
