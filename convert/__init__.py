@@ -4,4 +4,13 @@ from .conversion import convert
 from .hf import SamebitsForCausalLM, load, patch_model
 from .onnx import export_onnx, from_onnx, make_reproducible, save_onnx
 
-__all__ = ["SamebitsForCausalLM", "convert", "export_onnx", "from_onnx", "load", "make_reproducible", "patch_model", "save_onnx"]
+__all__ = [
+    "SamebitsForCausalLM",
+    "convert",
+    "export_onnx",
+    "from_onnx",
+    "load",
+    "make_reproducible",
+    "patch_model",
+    "save_onnx",
+]

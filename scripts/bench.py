@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from samebits.scripts import bench_general
 from samebits.scripts.cli import (
     OK,
     option,
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(parser, "output", type=with_suffix(".csv", ".json"), metavar="FILE", help="write the rows: .csv or .json")
     option(parser, "plot", type=with_suffix(".png", ".svg", ".pdf"), metavar="FILE", help="draw them")
     overwrite_option(parser)
+    bench_general.add_arguments(parser)
 
 
 def _row(x: "Timing") -> list[str]:
@@ -58,6 +60,8 @@ def _memory(model: "SamebitsForCausalLM", contexts: list[int]) -> dict[str, Any]
 
 
 def run(args: argparse.Namespace) -> int:
+    if bench_general.is_general(args.subject):
+        return bench_general.run(args)
     import torch
 
     from samebits.verify.bench import files, layers, models, suite

@@ -21,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Factorising uses ordinary floating point, and differs between machines. The promise starts after it."
     )
-    option(parser, "base_model", required=True, metavar="MODEL", help="hub name or folder: Llama, Mistral, Qwen2 or Qwen3")
+    option(
+        parser, "base_model", required=True, metavar="MODEL", help="hub name or folder: Llama, Mistral, Qwen2 or Qwen3"
+    )
     option(parser, "output", required=True, metavar="CKPT", help="the checkpoint folder to write")
     option(parser, "sparsity", type=float, default=0.5, help="1 − both factors' non-zeros over m·n (default: 0.5)")
     bits_option(parser)

@@ -17,7 +17,9 @@ def bits_option(parser: argparse.ArgumentParser) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    option(parser, "base_model", required=True, metavar="MODEL", help="hub name or folder: Llama, Mistral, Qwen2 or Qwen3")
+    option(
+        parser, "base_model", required=True, metavar="MODEL", help="hub name or folder: Llama, Mistral, Qwen2 or Qwen3"
+    )
     option(parser, "tensors_path", metavar="DIR", help="the factors; without them every layer stays dense")
     option(parser, "output", metavar="CKPT", help="the checkpoint folder to write")
     bits_option(parser)

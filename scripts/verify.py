@@ -1,4 +1,4 @@
-"""Run a checkpoint on every kernel and runtime present, and compare the hashes."""
+"""Run a checkpoint or an ONNX model on every kernel and runtime present, and compare the hashes."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from samebits.scripts import verify_onnx
 from samebits.scripts.cli import (
     DIFFERENT,
     OK,
@@ -26,7 +27,7 @@ TEXT_TOKENS = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CKPT")
+    parser.add_argument("checkpoint", metavar="CKPT|MODEL.onnx")
     option(parser, "onnx", metavar="DIR", help="an export to check (default: a temporary one)")
     source = parser.add_mutually_exclusive_group()
     option(source, "prompt", metavar="TEXT", help="the input (default: seeded token ids)")
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(source, "seed", type=int, default=0, help="of the token ids (default: 0)")
     option(source, "replay", type=Path, metavar="FILE", help="run a receipt again")
     option(parser, "tokens", type=positive, help=f"how many to use (default: 48 seeded, {TEXT_TOKENS} of a file)")
+    option(parser, "inputs", metavar="FILE", help="an ONNX model's inputs, as .npz or .safetensors (default: seeded)")
     option(parser, "expect", metavar="HASH", help="the output hash that someone else got")
     option(parser, "base_model", metavar="MODEL", help="rebuild from the sources, and compare with stock float32")
     option(parser, "tensors_path", metavar="DIR", help="the factors that go with --base_model")
@@ -106,6 +108,8 @@ def _verdict(args: argparse.Namespace, say: Callable[[str], None]) -> "Verdict":
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.inputs or verify_onnx.is_onnx(args.checkpoint):
+        return verify_onnx.run(args, print_verdict)
     with ExitStack() as stack, status() as say:
         receipt, report = staged_outputs(stack, args.overwrite, args.receipt, args.report)
         verdict = _verdict(args, say)

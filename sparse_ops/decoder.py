@@ -16,7 +16,15 @@ class HeadNorm(RMSNorm):
 
 class Attention(Exact):
     def __init__(
-        self, index: int, head_dim: int, q_proj: Linear, k_proj: Linear, v_proj: Linear, o_proj: Linear, q_norm: RMSNorm | None = None, k_norm: RMSNorm | None = None
+        self,
+        index: int,
+        head_dim: int,
+        q_proj: Linear,
+        k_proj: Linear,
+        v_proj: Linear,
+        o_proj: Linear,
+        q_norm: RMSNorm | None = None,
+        k_norm: RMSNorm | None = None,
     ) -> None:
         super().__init__()
         self.index, self.head_dim = index, head_dim

@@ -19,12 +19,15 @@ from .importing import Learnable, OnnxModule, from_onnx
 OPSET = 20  # named, so that a new default in torch does not change the graph, and with it the bits
 
 
-def _by_name(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The leaves of a call's arguments, under names that do not depend on how they were passed."""
+def _bind(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
     try:
-        bound = signature.bind(*args, **kwargs)
+        return signature.bind(*args, **kwargs)
     except TypeError as error:
         raise BadInput(f"the arguments do not fit the module's forward: {error}") from error
+
+
+def _by_name(bound: inspect.BoundArguments) -> dict[str, Any]:
+    """The leaves of a call's arguments, under names that do not depend on how they were passed."""
     leaves = pytree.tree_flatten_with_path(dict(bound.arguments))[0]
     parts = ([str(getattr(key, "key", getattr(key, "idx", key))) for key in path] for path, _ in leaves)
     return {".".join(names): leaf for names, (_, leaf) in zip(parts, leaves, strict=True) if leaf is not None}
@@ -41,7 +44,9 @@ class _Flat(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given = iter(tensors)
-        args, kwargs = pytree.tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in self.leaves], self.layout)
+        args, kwargs = pytree.tree_unflatten(
+            [next(given) if isinstance(x, Tensor) else x for x in self.leaves], self.layout
+        )
         leaves, layout = pytree.tree_flatten(self.model(*args, **kwargs))
         self.seen(([Ellipsis if isinstance(x, Tensor) else x for x in leaves], layout))
         return tuple(x for x in leaves if isinstance(x, Tensor))
@@ -56,7 +61,7 @@ class Reproducible(OnnxModule):
 
     @torch.compiler.disable
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        given = _by_name(self.call_signature, args, kwargs)
+        given = _by_name(_bind(self.call_signature, args, kwargs))
         feeds = {name: x for name, x in given.items() if isinstance(x, Tensor)}
         for name in given.keys() - feeds.keys():
             if given[name] != self.fixed.get(name):
@@ -112,8 +117,8 @@ def make_reproducible(
     args = (example_args,) if isinstance(example_args, Tensor) else tuple(example_args)
     kwargs, signature = dict(example_kwargs or {}), inspect.signature(module.forward)
     # Copied, so that two arguments are never one tensor, which the exporter would take for one input.
-    args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), (args, kwargs))
-    given, flat, results = _by_name(signature, args, kwargs), _Flat(module, args, kwargs), []
+    call = _bind(signature, *pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), (args, kwargs)))
+    given, flat, results = _by_name(call), _Flat(module, call.args, call.kwargs), []
     flat.seen, flat.training = lambda result: results.append(result), module.training
     tensors = tuple(x for x in flat.leaves if isinstance(x, Tensor))
     names = {id(x): name for name, x in given.items()}

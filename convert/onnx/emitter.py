@@ -140,7 +140,9 @@ def build_onnx(model: SamebitsForCausalLM, store: Store) -> ModelProto:
     ids, positions, mask = (Name(emitter.graph, name) for name in ("input_ids", "position_ids", "attention_mask"))
     if limit := context_limit(model.config):  # ONNX has no assertion, but this Reshape fails on a longer mask
         within = emitter.graph.Slice(mask, [0], [limit], [1])
-        mask = emitter.graph.Reshape(within, emitter.graph.Shape(mask), name=f"at most {limit} tokens, the sliding window")
+        mask = emitter.graph.Reshape(
+            within, emitter.graph.Shape(mask), name=f"at most {limit} tokens, the sliding window"
+        )
     with use_backend(emitter):
         logits = model.lm_head(model.model(ids, positions, mask, GraphCache(emitter, head_dim)))
     emitter.graph.Identity(logits, outputs=["logits"])

@@ -19,6 +19,7 @@ from ...sparse_ops import BadInput
 from ...sparse_ops.errors import about
 from ...sparse_ops.general import arithmetic, kernels
 from ...sparse_ops.modules import Exact
+from .fusing import fused
 from .nodes import Graph, Node
 from .operators import DTYPES
 from .reader import Reader
@@ -37,7 +38,9 @@ class Input:
     @classmethod
     def of(cls, value: ValueInfoProto) -> Self:
         kind = value.type.tensor_type
-        shape = tuple(x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param for x in kind.shape.dim)
+        shape = tuple(
+            x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param for x in kind.shape.dim
+        )
         return cls(value.name, DTYPES.get(kind.elem_type), shape if kind.HasField("shape") else None)
 
     def __str__(self) -> str:
@@ -50,7 +53,8 @@ class Input:
         if not isinstance(x, Tensor):
             raise BadInput(f"the input '{self.name}' is a {type(x).__name__}, but must be a tensor")
         fits = self.shape is None or (
-            x.ndim == len(self.shape) and all(isinstance(a, str) or a == b for a, b in zip(self.shape, x.shape, strict=True))
+            x.ndim == len(self.shape)
+            and all(isinstance(a, str) or a == b for a, b in zip(self.shape, x.shape, strict=True))
         )
         if not fits or self.dtype not in (None, x.dtype):
             raise BadInput(f"the input '{self.name}' is {x.dtype} {list(x.shape)}, but the model takes {self}")
@@ -194,7 +198,8 @@ def from_onnx(
         nodes = recognised_nodes(model, reader) if ours else reader.nodes(model.graph.node, "", {})
         stored = {x.name for x in model.graph.initializer}
         inputs = [x.name for x in model.graph.input if x.name not in stored]
-        graph = Graph(inputs, nodes, [x.name for x in model.graph.output])
+        outputs = [x.name for x in model.graph.output]
+        graph = Graph(inputs, fused(nodes, outputs), outputs)
         tensors = _initializers(model, reader, graph.captured if ours else None)
         reader.finish()
         if undefined := [name for name in graph.captured if name not in tensors]:

@@ -106,7 +106,9 @@ class _Rebuilder:
             if len(products) > 1:
                 source, *limits = self._maker(source, "Slice").input
                 start, end, axis = (numpy_helper.to_array(self._maker(x, "Constant").attribute[0].t) for x in limits)
-                if (start, axis) != (first, -1) or (end < first + width if product is products[-1] else end != first + width):
+                if (start, axis) != (first, -1) or (
+                    end < first + width if product is products[-1] else end != first + width
+                ):
                     raise BadInput("its products do not take the columns in turn")
             if source != quantised:
                 raise BadInput("its products and its scale come from different vectors")

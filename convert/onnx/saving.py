@@ -43,7 +43,11 @@ def save_onnx(module: OnnxModule, path: str | Path, overwrite: bool = False, ext
                 offsets[id(tensor)] = data.tell()
                 data.write(raw_bytes(tensor).data)
             proto.data_location = TensorProto.EXTERNAL
-            for key, value in (("location", data_file.name), ("offset", offsets[id(tensor)]), ("length", tensor.nbytes)):
+            for key, value in (
+                ("location", data_file.name),
+                ("offset", offsets[id(tensor)]),
+                ("length", tensor.nbytes),
+            ):
                 proto.external_data.add(key=key, value=str(value))
         file.write_bytes(model.SerializeToString())
     return path

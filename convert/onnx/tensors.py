@@ -54,5 +54,13 @@ def read_tensor(proto: TensorProto, model: Path) -> Tensor:
 
 
 def drop_data(proto: TensorProto) -> None:
-    for field in ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "external_data", "data_location"):
+    for field in (
+        "raw_data",
+        "float_data",
+        "double_data",
+        "int32_data",
+        "int64_data",
+        "external_data",
+        "data_location",
+    ):
         proto.ClearField(field)  # type: ignore[arg-type]

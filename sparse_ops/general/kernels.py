@@ -49,7 +49,9 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     _check(a, b)
     (rows, length), columns = a.shape[-2:], b.shape[-1]
     if length != b.shape[-2] or length > arithmetic.MAX_WIDTH:
-        raise BadInput(f"cannot multiply {list(a.shape)} by {list(b.shape)}: the widths must agree, and be 2^22 at most")
+        raise BadInput(
+            f"cannot multiply {list(a.shape)} by {list(b.shape)}: the widths must agree, and be 2^22 at most"
+        )
     batch = a.shape[:-2] if a.shape[:-2] == b.shape[:-2] else torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if not (a.numel() and b.numel()):
         return a.new_zeros(*batch, rows, columns)

@@ -199,7 +199,9 @@ _power = differentiable(
 
 def power(x: Tensor, y: Tensor) -> Tensor:
     if y.numel() == 1 and y.ndim <= x.ndim and not tracked(y) and (exponent := y.item()) in (2, 3):
-        return x * x if exponent == 2 and not tracked(x) else apply(x, (functions.square, functions.cube)[exponent == 3])
+        return (
+            x * x if exponent == 2 and not tracked(x) else apply(x, (functions.square, functions.cube)[exponent == 3])
+        )
     return _power(x, y)
 
 

@@ -26,7 +26,9 @@ class Window:
         return [(size - 1) * dilation + 1 for size, dilation in zip(self.kernel, self.dilations, strict=True)]
 
     def counts(self, space: Sequence[int]) -> list[int]:
-        counts = [(size - span) // stride + 1 for size, span, stride in zip(space, self.spans, self.strides, strict=True)]
+        counts = [
+            (size - span) // stride + 1 for size, span, stride in zip(space, self.spans, self.strides, strict=True)
+        ]
         if min(counts) < 1:
             raise BadInput(f"a window of {self.spans} does not fit in {list(space)}")
         return counts

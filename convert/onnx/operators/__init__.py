@@ -18,7 +18,11 @@ from .table import DTYPES, OPERATORS, refusal
 
 # These take float64 as it is. The others would compute it at float32's precision.
 KEEP_FLOAT64 = {
-    *(name for name, f in OPERATORS.items() if f.__module__ in (control.__name__, indexing.__name__, movement.__name__)),
+    *(
+        name
+        for name, f in OPERATORS.items()
+        if f.__module__ in (control.__name__, indexing.__name__, movement.__name__)
+    ),
     *("Abs", "Neg", "Floor", "Ceil", "Round", "Sign", "IsNaN", "IsInf", "Cast", "CastLike", "Where", "Clip", "Relu"),
     *("Add", "Sub", "Mul", "Div", "Mod", "Reciprocal", "Max", "Min", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin"),
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Xor", "Not"),

@@ -45,7 +45,10 @@ def _keep(x: Tensor, labels: list[str], needed: list[str]) -> tuple[Tensor, list
     """Takes the diagonal of a repeated label, and sums over those that are not needed."""
     while twice := next((label for label in labels if labels.count(label) > 1), None):
         first, second = [axis for axis, label in enumerate(labels) if label == twice][:2]
-        x, labels = x.diagonal(0, first, second), [y for i, y in enumerate(labels) if i not in (first, second)] + [twice]
+        x, labels = (
+            x.diagonal(0, first, second),
+            [y for i, y in enumerate(labels) if i not in (first, second)] + [twice],
+        )
     if spare := [axis for axis, label in enumerate(labels) if label not in needed]:
         x = REDUCTIONS["Sum"](x, spare).to(x.dtype).squeeze(spare)
     return x, [label for label in labels if label in needed]

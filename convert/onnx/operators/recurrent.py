@@ -80,7 +80,9 @@ def lstm(
 
     def cell(side: int, projected: Tensor, state: State) -> State:
         def gate(value: Tensor, index: int, seen: Tensor) -> Tensor:
-            return _sigmoid(value if peepholes is None else value + exact.multiply(peepholes[side].chunk(3)[index], seen))
+            return _sigmoid(
+                value if peepholes is None else value + exact.multiply(peepholes[side].chunk(3)[index], seen)
+            )
 
         enter, leave, keep, new = (projected + _linear(state[0], r[side], biases[side, 1])).chunk(4, 1)
         held = gate(keep, 2, state[1]) * state[1] + gate(enter, 0, state[1]) * _tanh(new)

@@ -83,7 +83,9 @@ def transposed_convolution(
     window, none = _window(weight.shape[2:], strides, dilations), [0] * (x.ndim - 2)
     y = padded(windows.convolve_transposed(x, weight, window, group), none, output_padding or none)
     if output_shape or auto_pad.startswith("SAME"):
-        wanted = output_shape[2 - x.ndim :] or [size * step for size, step in zip(x.shape[2:], window.strides, strict=True)]
+        wanted = output_shape[2 - x.ndim :] or [
+            size * step for size, step in zip(x.shape[2:], window.strides, strict=True)
+        ]
         spare = [size - want for size, want in zip(y.shape[2:], wanted, strict=True)]
         before = [max(0, amount) for amount in _halves(spare, auto_pad == "SAME_UPPER")[0]]
         after: Sizes = [total - left for total, left in zip(spare, before, strict=True)]

@@ -42,7 +42,9 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
         x = x.float()
     elif x.is_floating_point() and not dtype.is_floating_point and dtype != torch.bool:
         limits, wide = torch.iinfo(dtype), x.double().nan_to_num()
-        return torch.where(wide >= float(limits.max), limits.max, wide.clamp(float(limits.min), 2.0**63 - 1024).to(dtype))
+        return torch.where(
+            wide >= float(limits.max), limits.max, wide.clamp(float(limits.min), 2.0**63 - 1024).to(dtype)
+        )
     return x.to(dtype)
 
 

@@ -12,7 +12,7 @@ typedef float Floats __attribute__((vector_size(LANES * 4)));
 
 // The primitives of an instruction set.
 INLINE Doubles widen(Floats v);
-INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles sums);  // only where it is exact, so fused or not
+INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles sums);  // only where a * b is exact, so fused or not
 
 template <class T> INLINE T lesser(T a, T b) { return b < a ? b : a; }
 template <class T> INLINE T greater(T a, T b) { return a < b ? b : a; }

@@ -15,65 +15,93 @@ template <int SIDE = LANES / 2> INLINE void transpose(Doubles (&rows)[LANES]) {
     if constexpr (SIDE > 1) transpose<SIDE / 2>(rows);
 }
 
-// Up to WIDTH * LANES vectors, side by side: panel[i][v].
-template <int WIDTH> INLINE void gather(Vectors x, Index length, Doubles* panel) {
+// Up to WIDTH * LANES vectors, side by side: panel[i][v]. It also finds each one's largest magnitude.
+template <int WIDTH> INLINE void gather(Vectors x, Index length, Doubles* panel, Doubles (&peaks)[WIDTH]) {
+    auto put = [&](Index i, int w, Doubles v) LAMBDA {
+        panel[i * WIDTH + w] = v;
+        peaks[w] = greater(peaks[w], magnitude(v));
+    };
     if (x.across == 1) {
         for (Index i = 0; i < length; i++) {
             const float* from = x.data + i * x.along;
             // The processor's own prefetcher gives up at strides of a page.
             __builtin_prefetch(from + 16 * x.along), __builtin_prefetch(from + 16 * x.along + WIDTH * LANES - 1);
-            UNROLL for (int w = 0; w < WIDTH; w++) panel[i * WIDTH + w] = load(from + w * LANES, x.count - w * LANES);
+            UNROLL for (int w = 0; w < WIDTH; w++) put(i, w, load(from + w * LANES, x.count - w * LANES));
         }
         return;
     }
-    for (int w = 0; w < WIDTH; w++) {
+    UNROLL for (int w = 0; w < WIDTH; w++) {
         const Vectors strip = x.part(w * LANES, LANES);
         Index i = 0;
         for (; x.along == 1 && i + LANES <= length; i += LANES) {
             Doubles square[LANES];
-            UNROLL for (int v = 0; v < LANES; v++) square[v] = v < strip.count ? load(strip.data + v * x.across + i) : Doubles{};
+            UNROLL for (int v = 0; v < LANES; v++)
+                square[v] = v < strip.count ? load(strip.data + v * x.across + i) : Doubles{};
             transpose(square);
-            UNROLL for (int j = 0; j < LANES; j++) panel[(i + j) * WIDTH + w] = square[j];
+            UNROLL for (int j = 0; j < LANES; j++) put(i + j, w, square[j]);
         }
-        for (; i < length; i++)
-            for (int v = 0; v < LANES; v++)
-                panel[i * WIDTH + w][v] = v < strip.count ? strip.data[v * x.across + i * x.along] : 0;
+        for (; i < length; i++) {
+            Doubles entries{};
+            for (int v = 0; v < strip.count; v++) entries[v] = strip.data[v * x.across + i * x.along];
+            put(i, w, entries);
+        }
     }
 }
 
 template <int WIDTH> void pack(Vectors x, Index length, Doubles* panel) {
-    gather<WIDTH>(x, length, panel);
-    for (Doubles* strip = panel; strip < panel + WIDTH; strip++) {
-        auto square = [&](Index i) LAMBDA { return strip[i * WIDTH] * strip[i * WIDTH]; };
-        const Doubles shift = product_shifter(snapped_sum(length, sum_shifter(peak_of(length, square), length), square));
-        for (Index i = 0; i < length; i++) strip[i * WIDTH] = snap(strip[i * WIDTH], shift);
-    }
+    Doubles peaks[WIDTH] = {}, shifts[WIDTH], squares[WIDTH] = {};
+    gather<WIDTH>(x, length, panel, peaks);
+    UNROLL for (int w = 0; w < WIDTH; w++) shifts[w] = sum_shifter(peaks[w] * peaks[w], length);
+    for (Doubles* v = panel; v < panel + length * WIDTH; v += WIDTH)
+        UNROLL for (int w = 0; w < WIDTH; w++) squares[w] += multiply_add(v[w], v[w], shifts[w]) - shifts[w];
+    UNROLL for (int w = 0; w < WIDTH; w++) shifts[w] = product_shifter(squares[w]);
+    for (Doubles* v = panel; v < panel + length * WIDTH; v += WIDTH)
+        UNROLL for (int w = 0; w < WIDTH; w++) v[w] = snap(v[w], shifts[w]);
 }
 
-// The sums stay in registers for the whole length.
-template <int HEIGHT> void tile(const double* a, const Doubles* b, Index length, float* y, Index stride, Index rows, Index columns) {
+INLINE Doubles* vectors(double* at) { return reinterpret_cast<Doubles*>(at); }
+
+struct Corner {
+    float* y;
+    Index stride, rows, columns;
+};
+
+// One stretch of a tile's sums. They wait in `kept` between stretches, and the last one rounds them into the corner.
+template <int HEIGHT>
+void tile(const double* a, const Doubles* b, Index length, Doubles* kept, bool first, bool last, const Corner& to) {
     Doubles sums[HEIGHT][COLUMN_VECTORS];
     UNROLL for (int r = 0; r < HEIGHT; r++) {
-        UNROLL for (int c = 0; c < COLUMN_VECTORS; c++) sums[r][c] = Doubles{};
-        __builtin_prefetch(y + r * stride, 1), __builtin_prefetch(y + r * stride + COLUMNS - 1, 1);
+        UNROLL for (int c = 0; c < COLUMN_VECTORS; c++) sums[r][c] = first ? Doubles{} : kept[r * COLUMN_VECTORS + c];
+        if (last) __builtin_prefetch(to.y + r * to.stride, 1), __builtin_prefetch(to.y + r * to.stride + COLUMNS - 1, 1);
     }
-    for (Index i = 0; i < length; i++, a += ROWS, b += COLUMN_VECTORS)
+    for (Index i = 0; i < length; i++, a += ROWS, b += COLUMN_VECTORS) {
+        __builtin_prefetch(a + 64 * ROWS);  // these rows come from the last cache
         UNROLL for (int r = 0; r < HEIGHT; r++)
             UNROLL for (int c = 0; c < COLUMN_VECTORS; c++) sums[r][c] = multiply_add(splat(a[r]), b[c], sums[r][c]);
+    }
     UNROLL for (int r = 0; r < HEIGHT; r++)
-        UNROLL for (int c = 0; c < COLUMN_VECTORS; c++)
-            if (r < rows) store(y + r * stride + c * LANES, sums[r][c], columns - c * LANES);
+        UNROLL for (int c = 0; c < COLUMN_VECTORS; c++) {
+            if (!last) kept[r * COLUMN_VECTORS + c] = sums[r][c];
+            else if (r < to.rows) store(to.y + r * to.stride + c * LANES, sums[r][c], to.columns - c * LANES);
+        }
 }
 
+// A stretch of one tile's rows stays in the first cache, and the same stretch of a few panels in the second.
 void product(Vectors rows, Vectors columns, Index length, float* y, Index stride, double* scratch) {
-    Doubles* panel = reinterpret_cast<Doubles*>(scratch);
-    double* packed = scratch + COLUMNS * length;
-    for (Index r = 0; r < rows.count; r += ROWS)
-        pack<ROW_VECTORS>(rows.part(r, ROWS), length, reinterpret_cast<Doubles*>(packed + r * length));
-    for (Index c = 0; c < columns.count; c += COLUMNS) {
-        pack<COLUMN_VECTORS>(columns.part(c, COLUMNS), length, panel);
-        for (Index r = 0; r < rows.count; r += ROWS)
-            (rows.count - r > 2 ? tile<ROWS> : tile<2>)(packed + r * length, panel, length, y + r * stride + c, stride,
-                                                        rows.count - r, columns.count - c);
+    const Index height = ceil_div(rows.count, ROWS) * ROWS, width = height > ROWS ? PANELS * COLUMNS : COLUMNS;
+    const Index stretch = ceil_div(length, ceil_div(length, STRETCH));
+    double *panels = scratch + height * length, *sums = panels + width * length;
+    for (Index r = 0; r < rows.count; r += ROWS) pack<ROW_VECTORS>(rows.part(r, ROWS), length, vectors(scratch + r * length));
+    for (Index left = 0; left < columns.count; left += width) {
+        const Vectors block = columns.part(left, width);
+        for (Index c = 0; c < block.count; c += COLUMNS)
+            pack<COLUMN_VECTORS>(block.part(c, COLUMNS), length, vectors(panels + c * length));
+        for (Index i = 0; i < length; i += stretch)
+            for (Index r = 0; r < rows.count; r += ROWS)
+                for (Index c = 0; c < block.count; c += COLUMNS)
+                    (rows.count - r > 2 ? tile<ROWS> : tile<2>)(
+                        scratch + r * length + i * ROWS, vectors(panels + c * length + i * COLUMNS),
+                        lesser(stretch, length - i), vectors(sums + r * width + c * ROWS), i == 0, i + stretch >= length,
+                        {y + r * stride + left + c, stride, rows.count - r, block.count - c});
     }
 }

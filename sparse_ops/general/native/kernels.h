@@ -40,13 +40,14 @@ struct Formula {
     Index instructions, constants, inputs, outputs, columns;
 };
 
+constexpr Index STRETCH = 384, PANELS = 6;  // a product's block of columns: so long, and so many tiles wide
 constexpr Index REGISTER = 128;  // doubles, so that all of a formula's registers stay in the first cache
 
 struct Kernels {
     const char* name;
     Index tile_rows, tile_columns;
 
-    // y[r * stride + c] = rows[r] · columns[c]. Scratch: `length` doubles for each row and each column of a tile.
+    // y[r * stride + c] = rows[r] · columns[c]. Scratch holds the rows, a block of columns, and their sums.
     void (*product)(Vectors rows, Vectors columns, Index length, float* y, Index stride, double* scratch);
     // The vectors, or else their entries, are adjacent.
     void (*total)(Vectors x, Index length, bool squared, float* y);

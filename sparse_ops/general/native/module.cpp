@@ -13,7 +13,8 @@ namespace {
 
 using namespace samebits::general;
 
-constexpr Index ROW_BLOCK = 1 << 20;  // doubles of packed rows; each block of them packs the columns again
+constexpr Index ROW_BLOCK = 1 << 21;  // doubles of packed rows; each block of them packs the columns again
+constexpr Index KEPT = 1 << 24;       // doubles of scratch that a thread may keep
 constexpr Index TASK = 1 << 15;       // elements that are worth waking a thread for
 
 struct alignas(64) CacheLine {
@@ -41,6 +42,7 @@ template <class Run> PyObject* share(int threads, Index tasks, Index doubles, Ru
         static thread_local std::vector<CacheLine> scratch;
         if (Index(scratch.size()) * 8 <= doubles) scratch = std::vector<CacheLine>(doubles / 8 + 1);
         for (Index task; (task = next++) < tasks;) run(task, scratch[0].values);
+        if (doubles > KEPT) scratch = std::vector<CacheLine>();
     } catch (const std::exception&) {
         failed = true;
     }
@@ -72,7 +74,8 @@ PyObject* product(PyObject*, PyObject* args) {
         (a.count / row_parts > b.count / column_parts ? row_parts : column_parts)++;
     const Index height = cut(a.count, row_parts, k->tile_rows), width = cut(b.count, column_parts, k->tile_columns);
     const Index down = ceil_div(a.count, height), over = ceil_div(b.count, width);
-    return share(threads, batch * down * over, (height + k->tile_columns) * length, [&](Index task, double* scratch) {
+    const Index block = (height > k->tile_rows ? PANELS : 1) * k->tile_columns;
+    return share(threads, batch * down * over, (height + block) * length + height * block, [&](Index task, double* scratch) {
         const Index i = task / over / down, row = task / over % down * height, column = task % over * width;
         float* corner = reinterpret_cast<float*>(y) + (i * a.count + row) * b.count + column;
         k->product(a.at(i).part(row, height), b.at(i).part(column, width), length, corner, b.count, scratch);

@@ -1,0 +1,41 @@
+"""Exports stock SmolLM2-135M with `torch.onnx.export`, and runs that file on every device present."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from samebits.convert import from_onnx
+from samebits.verify import get_hash
+from samebits.verify.runners import devices_present
+
+NAME = "HuggingFaceTB/SmolLM2-135M"
+PROMPT = "The same model, given the same words, should give the same bits on"
+EXPECTED = "d546383cd984b55871cb50f21a2ea349b2042d23b0d5c84a8ed774a645679a16"
+
+
+def export(path: Path) -> tuple[torch.nn.Module, torch.Tensor]:
+    stock = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, use_cache=False).eval()
+    ids = AutoTokenizer.from_pretrained(NAME)(PROMPT, return_tensors="pt").input_ids
+    # The exporter's optimiser would work out constants, such as the rotary table, with this machine's own cosine.
+    torch.onnx.export(stock, (ids,), path, opset_version=20, optimize=False, verbose=False)
+    return stock, ids
+
+
+def check(path: Path, ids: torch.Tensor) -> bool:
+    model, found = from_onnx(path), set()
+    for device in devices_present():
+        output = get_hash(model.to(device)(ids.to(device)))
+        print(f"{device}\n  model     {get_hash(model)}\n  input     {get_hash(ids)}")
+        print(f"  output    {output}\n  expected  {EXPECTED}")
+        found.add(output)
+    return found == {EXPECTED}
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.onnx")
+        same = check(path, export(path)[1])
+    print("OK" if same else "FAILED: the output differs")
+    raise SystemExit(not same)

@@ -1,0 +1,223 @@
+"""Runs an ONNX model every way there is, says whether the bytes agree, and keeps receipts."""
+
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import onnxruntime
+import torch
+from torch import Tensor
+
+from ..convert.hub import read_json
+from ..convert.onnx.importing import OnnxModule, from_onnx, model_file
+from ..convert.onnx.recognition import is_our_export
+from ..sparse_ops import BadInput, Native, Reference, instruction_sets, set_determinism, use_backend
+from ..sparse_ops.general import arithmetic
+from .feeds import read_feeds, seeded_feeds
+from .hashes import get_hash
+from .inputs import SEEDED_TOKENS
+from .receipts import VERSION, _hardware, _software
+from .runners import devices_present, threads
+from .verdict import Run, Status, Verdict
+
+Feeds = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class GraphReceipt:
+    model_hash: str
+    input_hash: str
+    output_hash: str
+    seeded: dict[str, int] | None  # `seed` and `tokens`, unless the inputs came from a file
+    nodes: dict[str, str]  # the hash of each one's outputs, in order
+    software: dict[str, str] = field(default_factory=_software)
+    hardware: dict[str, Any] = field(default_factory=_hardware)
+
+    def write(self, path: Path) -> None:
+        content = {"receipt_version": VERSION, "general_arithmetic_version": arithmetic.VERSION} | asdict(self)
+        path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        content = read_json(path)
+        if "nodes" not in content:
+            raise BadInput(f"{path} is not the receipt of an ONNX model")
+        for key, known in (("receipt_version", VERSION), ("general_arithmetic_version", arithmetic.VERSION)):
+            if content.get(key) != known:
+                raise BadInput(f"{path}: its {key} is {content.get(key)}, but this samebits reads {known}")
+        kinds: dict[str, Any] = dict.fromkeys(("model_hash", "input_hash", "output_hash"), str)
+        kinds |= {"seeded": dict | None, "nodes": dict, "software": dict, "hardware": dict}
+        for key, kind in kinds.items():
+            if key not in content or not isinstance(content[key], kind):
+                raise BadInput(f"{path}: its '{key}' is missing or of the wrong type")
+        if (given := content["seeded"]) is not None and not (
+            {key: type(x) for key, x in given.items()} == {"seed": int, "tokens": int} and given["tokens"] > 0
+        ):
+            raise BadInput(f"{path}: its 'seeded' is not a seed and a count of tokens")
+        return cls(**{key: content[key] for key in kinds})
+
+
+@dataclass
+class GraphVerdict(Verdict):
+    runtime_error: float | None = None  # stock ONNX Runtime's distance from us, over the norm of its outputs
+    runtime_note: str | None = None  # why there is none
+
+
+class Way(NamedTuple):
+    name: str
+    device: str
+    backend: Any
+    threads: int
+
+    @property
+    def kernel(self) -> str:
+        return f"{self.backend.isa} ×{self.threads}" if isinstance(self.backend, Native) else "float64 torch.matmul"
+
+    def run(self, module: OnnxModule, feeds: Feeds) -> tuple[Tensor, ...]:
+        set_determinism(0)  # for a Dropout in training mode
+        with use_backend(self.backend), threads(self.threads), torch.no_grad():
+            outputs = module.to(self.device).run({name: x.to(self.device) for name, x in feeds.items()})
+        return tuple(y.cpu() for y in outputs)
+
+    def node_hashes(self, module: OnnxModule, feeds: Feeds) -> dict[str, str]:
+        hashes: dict[str, str] = {}
+        with ExitStack() as hooks:
+            for node in module.graph:
+                label = f"{node.op_type} '{node.outputs[0]}'"
+                hooks.enter_context(
+                    node.register_forward_hook(lambda _, x, y, at=label: hashes.update({at: get_hash(y)}))
+                )
+            self.run(module, feeds)
+        return hashes
+
+
+def ways(devices: Sequence[str]) -> Iterator[Way]:
+    """On each device the reference comes first."""
+    usual = torch.get_num_threads()
+    for device in devices:
+        yield Way("reference", device, Reference(), usual)
+        if device == "cpu":
+            yield from (Way(f"native {isa}", device, Native(isa), usual) for isa in instruction_sets())
+            yield Way("native, other threads", device, Native(), 3 if usual == 1 else 1)
+
+
+def runtime_session(path: Path) -> Callable[[Feeds], list[Tensor]]:
+    """Stock ONNX Runtime, on as many threads as torch has."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda feeds: [torch.from_numpy(y) for y in session.run(None, {k: x.numpy() for k, x in feeds.items()})]
+
+
+def distance(ours: Sequence[Tensor], stock: Sequence[Tensor]) -> float:
+    """The norm of the error over the norm of the outputs, where those are finite."""
+    a, b = (torch.cat([y.flatten().double() for y in outputs]).nan_to_num(0, 0, 0) for outputs in (ours, stock))
+    return float(a.dist(b) / b.norm().clamp(min=1e-300))
+
+
+def _first_difference(expected: dict[str, str], found: dict[str, str]) -> str:
+    return next((f"; first at {node}" for node in found if expected.get(node) != found[node]), "")
+
+
+class _Subject:
+    """A model and its input. Our own export is hashed as its checkpoint is, by the token ids and the logits."""
+
+    def __init__(self, path: Path, inputs: Path | None, tokens: int, seed: int) -> None:
+        self.path, self.module, self.is_seeded = path, from_onnx(path), inputs is None
+        self.is_ours = is_our_export(self.module.skeleton)
+        self.feeds = read_feeds(inputs) if inputs else seeded_feeds(self.module, 1 if self.is_ours else 2, tokens, seed)
+        self.input_hash = get_hash(self.feeds["input_ids"] if self.is_ours and not inputs else self.feeds)
+
+    def output_hash(self, outputs: Sequence[Tensor]) -> str:
+        return get_hash(outputs[0] if self.is_ours or len(outputs) == 1 else list(outputs))
+
+    def run_everything(self, verdict: GraphVerdict, every: list[Way], status: Status) -> None:
+        first: tuple[Tensor, ...] | None = None
+        for way in every:
+            status(way.name)
+            label, start = f"{way.name} on {way.device}", time.perf_counter()
+            try:
+                outputs = way.run(self.module, self.feeds)
+            except Exception as error:  # a run that did not happen is a failure, and the others still tell something
+                if isinstance(error, BadInput) and way is every[0]:
+                    hint = "; if seeded inputs do not suit this model, pass --inputs" if self.is_seeded else ""
+                    raise BadInput(f"{self.path}: {error}{hint}") from error
+                verdict.problems.append(f"{label} failed: {type(error).__name__}: {error}")
+                verdict.runs.append(Run(way.name, way.device, "did not run", None, time.perf_counter() - start))
+                continue
+            seconds, digest = time.perf_counter() - start, self.output_hash(outputs)
+            verdict.runs.append(Run(way.name, way.device, way.kernel, digest, seconds))
+            if first is None:
+                first, verdict.output_hash = outputs, digest
+                if any(y.isnan().any() for y in outputs):
+                    verdict.problems.append(f"{label} gave NaN, whose bits devices need not agree on")
+            elif get_hash(outputs) != get_hash(first):
+                where = _first_difference(*(one.node_hashes(self.module, self.feeds) for one in (every[0], way)))
+                verdict.problems.append(f"{label} differs from the reference{where}")
+        if first is not None:
+            status("ONNX Runtime")
+            self._compare_with_runtime(verdict, first)
+
+    def _compare_with_runtime(self, verdict: GraphVerdict, ours: Sequence[Tensor]) -> None:
+        """It must give our own export's bytes. Any other model it computes in ordinary floating point."""
+        start = time.perf_counter()
+        try:
+            stock = runtime_session(self.path)(self.feeds)
+            verdict.runtime_error = distance(ours, stock)
+        except Exception as error:  # its errors have no common base class
+            verdict.runtime_note = f"ONNX Runtime could not run it: {' '.join(str(error).split())}"
+            verdict.problems += [verdict.runtime_note] if self.is_ours else []
+            return
+        if self.is_ours:
+            seconds = time.perf_counter() - start
+            verdict.runs.append(Run("ONNX Runtime", "cpu", onnxruntime.__version__, self.output_hash(stock), seconds))
+            if get_hash(stock) != get_hash(list(ours)):
+                verdict.problems.append("ONNX Runtime on cpu differs from the reference")
+
+
+def verify_onnx(
+    path: str | Path,
+    *,
+    inputs: str | Path | None = None,
+    tokens: int | None = None,
+    seed: int = 0,
+    devices: Sequence[str] | None = None,
+    expect: str | None = None,
+    replay: GraphReceipt | None = None,
+    receipt: Path | None = None,
+    status: Status = lambda _: None,
+) -> GraphVerdict:
+    """`inputs` is a .npz or .safetensors file; without it they are seeded. `receipt` is written if all is well."""
+    if replay and (replay.seeded is None) == (inputs is None):
+        raise BadInput(
+            "pass the receipt's --inputs" if inputs is None else "the receipt's inputs are seeded, not a file"
+        )
+    seeded = (replay and replay.seeded) or {"seed": seed, "tokens": tokens or SEEDED_TOKENS}
+    status("loading")
+    subject = _Subject(model_file(path), None if inputs is None else Path(inputs), seeded["tokens"], seeded["seed"])
+    verdict = GraphVerdict(model_hash=get_hash(subject.module), input_hash=subject.input_hash)
+    for what in ("model", "input") if replay else ():
+        if (theirs := getattr(replay, f"{what}_hash")) != getattr(verdict, f"{what}_hash"):
+            verdict.problems, verdict.differs = [f"the {what} differs: the receipt is for {theirs}"], what
+            return verdict
+
+    every = list(ways(devices or devices_present()))
+    subject.run_everything(verdict, every, status)
+    if expect is not None and verdict.output_hash != expect.strip().lower():
+        verdict.problems.append(f"the output hash is not the expected '{expect}'")
+    if replay or (receipt and verdict.ok):
+        status("hashing each node")
+        nodes = every[0].node_hashes(subject.module, subject.feeds)
+        if replay and (replay.output_hash, replay.nodes) != (verdict.output_hash, nodes):
+            verdict.differs = "computation"
+            verdict.problems.append(
+                f"the computation differs from the receipt's{_first_difference(replay.nodes, nodes)}"
+            )
+        if receipt and verdict.ok:
+            hashes = str(verdict.model_hash), subject.input_hash, str(verdict.output_hash)
+            GraphReceipt(*hashes, seeded if inputs is None else None, nodes).write(receipt)
+    return verdict
