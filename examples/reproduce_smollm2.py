@@ -23,8 +23,8 @@ def export(path: Path) -> tuple[torch.nn.Module, torch.Tensor]:
     return stock, ids
 
 
-def check(path: Path, ids: torch.Tensor) -> bool:
-    model, found = from_onnx(path), set()
+def check(model: torch.nn.Module, ids: torch.Tensor) -> bool:
+    found = set()
     for device in devices_present():
         output = get_hash(model.to(device)(ids.to(device)))
         print(f"{device}\n  model     {get_hash(model)}\n  input     {get_hash(ids)}")
@@ -36,6 +36,7 @@ def check(path: Path, ids: torch.Tensor) -> bool:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
-        same = check(path, export(path)[1])
+        ids = export(path)[1]
+        same = check(from_onnx(path), ids)
     print("OK" if same else "FAILED: the output differs")
     raise SystemExit(not same)

@@ -115,7 +115,9 @@ def runtime_session(path: Path) -> Callable[[Feeds], list[Tensor]]:
 
 def distance(ours: Sequence[Tensor], stock: Sequence[Tensor]) -> float:
     """The norm of the error over the norm of the outputs, where those are finite."""
-    a, b = (torch.cat([y.flatten().double() for y in outputs]).nan_to_num(0, 0, 0) for outputs in (ours, stock))
+    a, b = (
+        torch.cat([y.detach().flatten().double() for y in outputs]).nan_to_num(0, 0, 0) for outputs in (ours, stock)
+    )
     return float(a.dist(b) / b.norm().clamp(min=1e-300))
 
 

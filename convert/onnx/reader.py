@@ -94,7 +94,7 @@ class Reader:
         self.opset = opset
         self._calls.pop()
         graph = Graph(function.input, nodes, function.output)
-        if graph.captured:
+        if graph.captured and not self.refused:
             raise BadInput(f"the local function {key[1]} reads '{next(iter(graph.captured))}', which nothing gives")
         return graph
 
