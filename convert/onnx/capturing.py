@@ -74,9 +74,11 @@ class Reproducible(OnnxModule):
 def _exportable(model: nn.Module) -> Iterator[None]:
     """For a while, a transformers model keeps no cache, and its experts run without a Python loop."""
     configs = {id(x.config): x.config for x in model.modules() if hasattr(getattr(x, "config", None), "model_type")}
-    changes = [(config, "use_cache", False) for config in configs.values() if getattr(config, "use_cache", False)]
+    changes: list[tuple[Any, str, Any]] = [
+        (config, "use_cache", False) for config in configs.values() if getattr(config, "use_cache", False)
+    ]
     changes += [
-        (x.config, "_experts_implementation_internal", "batched_mm")  # type: ignore[misc]
+        (x.config, "_experts_implementation_internal", "batched_mm")
         for x in model.modules()
         if type(x).__name__.endswith("Experts") and hasattr(x, "config")
     ]

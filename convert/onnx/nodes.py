@@ -11,6 +11,7 @@ from ...sparse_ops import BadInput
 from .operators.table import signature
 
 Values = dict[str, Any]  # by ONNX name; an absent optional input is named "", and is None
+CIRCUMSTANCES = {"device", "training"}
 
 
 class Node(nn.Module):
@@ -32,7 +33,7 @@ class Node(nn.Module):
         self.subgraphs = {key: x for key, x in attributes.items() if isinstance(x, Graph)}
         for key in attributes.keys() - self.attributes.keys():
             (self.add_module if key in self.subgraphs else self.register_buffer)(key, attributes[key])
-        self.wants_device = not isinstance(function, nn.Module) and "device" in signature(function).parameters
+        self.wants = () if isinstance(function, nn.Module) else signature(function).parameters.keys() & CIRCUMSTANCES
 
     @property
     def reads(self) -> list[str]:
@@ -42,8 +43,8 @@ class Node(nn.Module):
         if isinstance(self.function, Graph):
             results = self.function({}, device, *inputs)
         else:
-            extra = {key: partial(graph, scope, device) for key, graph in self.subgraphs.items()}
-            extra |= {"device": device} if self.wants_device else {}  # type: ignore[dict-item]
+            extra: dict[str, Any] = {key: partial(graph, scope, device) for key, graph in self.subgraphs.items()}
+            extra |= {key: device if key == "device" else self.training for key in self.wants}
             results = self.function(*inputs, **self.attributes, **self._buffers, **extra)
         if len(self.outputs) == 1:
             return results[0] if isinstance(results, tuple) else results
@@ -64,7 +65,8 @@ class Graph(nn.Module):
     def __init__(self, inputs: Sequence[str], nodes: Sequence[Node], outputs: Sequence[str]) -> None:
         super().__init__()
         self.inputs, self.nodes, self.outputs = list(inputs), nn.ModuleList(nodes), list(outputs)
-        made, last_use = {"", *inputs}, {}
+        made = {"", *inputs}
+        last_use: dict[str, int] = {}
         self.captured: dict[str, None] = {}  # what it reads from the graph around it
         for index, node in enumerate(nodes):
             self.captured |= dict.fromkeys(name for name in node.reads if name not in made)
@@ -87,7 +89,7 @@ class Graph(nn.Module):
                 values.update(zip(node.outputs, results if len(node.outputs) != 1 else [results], strict=True))
             except (torch.OutOfMemoryError, RecursionError):
                 raise
-            except (RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
+            except (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError) as error:
                 raise BadInput(f"{node.op_type} '{node.name}': {error}") from error
             values[""] = None
             for name in finished:

@@ -30,7 +30,8 @@ def _on_backend(name: str) -> Callable[..., Tensor]:
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     if mask.shape != (len(k), k.shape[2]):
         raise BadInput(f"attention_mask is {list(mask.shape)}, but must be [{len(k)}, {k.shape[2]}]")
-    return ops(q).attend(*(x.transpose(1, 2).flatten(2) for x in (q, k, v)), mask, q.shape[3])  # type: ignore[call-arg]
+    head_dim, (q, k, v) = q.shape[3], (x.transpose(1, 2).flatten(2) for x in (q, k, v))
+    return ops(q).attend(q, k, v, mask, head_dim)
 
 
 OPERATIONS: dict[str, Callable[..., Tensor]] = {

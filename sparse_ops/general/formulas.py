@@ -94,7 +94,7 @@ class Program(NamedTuple):
 
 @cache
 def record(formula: Callable[..., Any], tensors: int) -> Program:
-    """Of a function whose first `tensors` arguments are tensors. The others are settings: numbers given at each call."""
+    """Of a function whose first `tensors` arguments are tensors. The others are numbers, given at each call."""
     arguments = [Term() for _ in inspect.signature(formula).parameters]
     results = result if isinstance(result := formula(*arguments), tuple) else (result,)
     steps: dict[Term, None] = {}

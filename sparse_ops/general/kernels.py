@@ -81,7 +81,7 @@ def evaluate(formula: Callable[..., Any], *arguments: Tensor | float) -> Any:
     tensors = [x for x in arguments if isinstance(x, Tensor)]
     _check(*tensors)
     program = formulas.record(formula, len(tensors))
-    if settings := array("d", arguments[len(tensors) :]):  # type: ignore[arg-type]
+    if settings := array("d", map(float, arguments[len(tensors) :])):
         program = program._replace(numbers=settings + program.numbers[len(settings) :])
     native = _native(tensors[0])
     results = _evaluate(native, program, tensors) if native else formulas.evaluate(program, tensors)

@@ -112,7 +112,8 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
 
 
 def select(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return torch.where(*aligned(condition, a, b))
+    condition, a, b = aligned(condition, a, b)
+    return torch.where(condition, a, b)
 
 
 divide = differentiable(

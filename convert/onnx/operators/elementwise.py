@@ -185,13 +185,18 @@ def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
 
 @operator("Dropout")
 def dropout(
-    x: Tensor, ratio: Tensor | float | None = None, training: Tensor | None = None, *, seed: int | None = None
+    x: Tensor,
+    ratio: Tensor | float | None = None,
+    training_mode: Tensor | None = None,
+    *,
+    seed: int | None = None,
+    training: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """In training it draws from the stream of `set_determinism`.
 
     A node with a seed of its own always gives one mask, from NumPy's frozen generator, as ONNX's reference does.
     """
-    if training is None or not training:
+    if not training or training_mode is None or not training_mode:
         return x, torch.ones_like(x, dtype=torch.bool)
     p = 0.5 if ratio is None else float(ratio)
     randomness.check_probability(p)

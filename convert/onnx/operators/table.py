@@ -2,7 +2,7 @@
 
 An operator is a function. Its positional parameters are the node's inputs, and its attributes arrive by name, so the
 signature says what is supported: any other attribute, or a value outside a `Literal`, is refused at load. A function
-that names `opset`, `outputs` (their count) or `device` is given them.
+that names `opset`, `outputs` (their count), `device` or `training` is given them.
 """
 
 import inspect

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 from onnx_models import write_model
 
 from samebits.convert import from_onnx, load, save_onnx
-from samebits.sparse_ops import BadInput, Native, seeded, stable_randn, use_backend
+from samebits.sparse_ops import BadInput, Native, seeded, set_determinism, stable_randn, use_backend
 from samebits.verify import get_hash
 from samebits.verify.graphs import distance, runtime_session
 
@@ -156,6 +156,16 @@ def test_experts_are_not_copied_and_keep_their_bits(tmp_path, product, picks):
     fused, plain, inputs = module("y"), module("y, p"), (stable_randn((4, 5, 5), 1), torch.tensor(picks))
     assert [node.op_type for node in fused.graph] == ["MatMul"]
     assert_same(fused(*inputs), plain(*inputs)[0])
+
+
+def test_dropout_follows_the_seed_until_eval(tmp_path):
+    text = 'g (float[3, 600] x) => (y) { on = Constant<value = bool {1}>()  y = Dropout(x, "", on) }'
+    module, runs = from_onnx(write_model(tmp_path, text)), []
+    for _ in range(2):
+        set_determinism(1)
+        runs.append([get_hash(module(X)), get_hash(module(X))])
+    assert runs[0] == runs[1] != runs[1][::-1]
+    assert_same(module.eval()(X), X)
 
 
 def test_everything_that_is_refused_is_listed(tmp_path):
