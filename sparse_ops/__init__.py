@@ -4,13 +4,17 @@ from . import opaque  # noqa: F401  registers the custom operators before torch.
 from .backend import use_backend
 from .errors import BadInput, Damaged
 from .factors import DoubleSparseLegacy
-from .general.randomness import set_determinism, stable_randn
+from .general.layers import cross_entropy
+from .general.optimisers import LAMB, AdamW, clip_grad_norm_
+from .general.randomness import dropout, set_determinism, stable_randn
 from .modules import DenseLinear, SparsifiedLinear
 from .native import Native, instruction_sets
 from .reference import Reference, SciPy
 from .sampling import Sampler
 
 __all__ = [
+    "LAMB",
+    "AdamW",
     "BadInput",
     "Damaged",
     "DenseLinear",
@@ -20,6 +24,9 @@ __all__ = [
     "Sampler",
     "SciPy",
     "SparsifiedLinear",
+    "clip_grad_norm_",
+    "cross_entropy",
+    "dropout",
     "instruction_sets",
     "set_determinism",
     "stable_randn",
