@@ -1,6 +1,8 @@
 """The SHA-256 of one tensor, on which every other hash is built."""
 
 import hashlib
+import json
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -15,3 +17,9 @@ def tensor_digest(tensor: Tensor) -> str:
         flat = flat.clone(memory_format=torch.contiguous_format)
     digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
+    """What `verify.get_hash` gives for the same dictionary."""
+    lines = sorted(f"{json.dumps(name)} {tensor_digest(tensor)}\n" for name, tensor in tensors.items())
+    return hashlib.sha256("".join(["map\n", *lines]).encode()).hexdigest()

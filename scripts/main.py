@@ -4,10 +4,22 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from samebits.scripts import bench, compress, convert, demo, eval, export, generate, inspect_files, selftest, verify
+from samebits.scripts import (
+    bench,
+    compress,
+    convert,
+    demo,
+    eval,
+    export,
+    finetune,
+    generate,
+    inspect_files,
+    selftest,
+    verify,
+)
 from samebits.scripts.cli import run_command
 
-COMMANDS = (compress, convert, export, verify, generate, eval, bench, inspect_files, selftest, demo)
+COMMANDS = (compress, convert, export, verify, generate, eval, finetune, bench, inspect_files, selftest, demo)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

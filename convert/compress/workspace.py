@@ -1,4 +1,4 @@
-"""The folder in which a compression keeps what it has finished, so that a killed run can go on."""
+"""The folder in which a compression or a fine-tuning keeps what it has finished, so that a killed run can go on."""
 
 import shutil
 import uuid
@@ -35,7 +35,7 @@ class Workspace:
             if changed:
                 self.remove()
         elif any(self.folder.glob("[!.]*")):
-            raise BadInput(f"{self.folder} is in the way: compress keeps its unfinished work under that name")
+            raise BadInput(f"{self.folder} is in the way: unfinished work is kept under that name")
         self.kept(JOB, lambda: job)
 
     def saved(self, name: str) -> Any | None:

@@ -1,0 +1,153 @@
+"""A whole fine-tuning: a checkpoint and a text in, a checkpoint and its receipt out."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...sparse_ops import BadInput, arithmetic
+from ...sparse_ops.errors import about
+from ...sparse_ops.general.kernels import check_subnormals
+from ..assemble import named_tensors
+from ..base import BaseModel
+from ..checkpoint import check_target, staged_checkpoint, write_checkpoint
+from ..compress.workspace import Workspace
+from ..config import check_context
+from ..digest import tensor_digest, tensors_digest
+from ..hf import SamebitsForCausalLM, build_model, load_model
+from ..hub import load_tokenizer
+from ..staging import staged_file
+from ..texts import read_documents, token_ids
+from .receipt import NAME, TrainingReceipt
+from .settings import Settings
+from .trainer import Trainer
+
+STATE, LAST_GOOD = "state.pt", "last-good"
+
+Progress = Callable[[int, float], None]  # a finished step, counted from 1, and its loss
+
+
+def _token_ids(tokenizer: Any, text: Path, model: SamebitsForCausalLM, settings: Settings) -> Tensor:
+    ids, needed = token_ids(tokenizer, read_documents(text)), settings.batch * settings.context + 1
+    if len(ids) < needed:
+        found = f"has only {len(ids)} tokens" if len(ids) else "is empty"
+        raise BadInput(f"{text} {found}, and one step takes {needed}; give more text, or lower --batch or --context")
+    model.model.embed_tokens.check(ids.max())
+    check_context(model.config, settings.context)
+    return ids
+
+
+def _teacher(base_model: str | Path, student: SamebitsForCausalLM, settings: Settings) -> SamebitsForCausalLM:
+    """Converted, so that its probabilities are exact too."""
+    base = BaseModel.open(base_model)
+    if base.config.vocab_size != student.config.vocab_size:
+        raise BadInput(f"{base_model} has another vocabulary than the checkpoint")
+    check_context(base.config, settings.context)
+    return build_model(base, None)
+
+
+def _device(name: str) -> torch.device:
+    try:
+        return torch.zeros(1, dtype=torch.float64, device=name).cpu().to(name).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise BadInput(f"the device '{name}' cannot be used: {str(error).splitlines()[0]}") from error
+
+
+def _save_state(work: Workspace, trainer: Trainer, record: TrainingReceipt) -> None:
+    with staged_file(work.folder / STATE, overwrite=True) as path, path.open("wb") as stream:
+        torch.save(trainer.state() | {"steps": record.steps}, stream)
+
+
+def _resume(work: Workspace, trainer: Trainer, record: TrainingReceipt) -> None:
+    if (state := work.saved(STATE)) is not None:
+        trainer.restore(state)
+        record.steps = state["steps"]
+        if tensors_digest(trainer.values) != record.steps[-1]["weights_hash"]:
+            raise BadInput(f"{work.folder / STATE} is damaged; delete it to start again")
+
+
+def _write(folder: Path, trainer: Trainer, tokenizer: Any) -> str:
+    tensors = trainer.tensors()
+    tokenizer.save_pretrained(folder)
+    write_checkpoint(folder, trainer.model.config, trainer.model.generation_config, [tensors], {})
+    return tensors_digest(tensors)
+
+
+def _divergence(trainer: Trainer, loss: float, gradient: float = 0.0) -> str | None:
+    if not (math.isfinite(loss) and math.isfinite(gradient)):
+        return f"the {'gradient' if math.isfinite(loss) else 'loss'} is not finite"
+    if any(len(x) and not float(x.detach().abs().max()) <= arithmetic.MAX_VALUE for x in trainer.values.values()):
+        return "a weight is beyond 2^50"
+    return None
+
+
+def finetune(
+    checkpoint: str | Path,
+    text: str | Path,
+    output: str | Path,
+    settings: Settings | None = None,
+    *,
+    base_model: str | Path | None = None,
+    device: str = "cpu",
+    save_every: int = 10,
+    replay: TrainingReceipt | None = None,
+    overwrite: bool = False,
+    progress: Progress = lambda step, loss: None,
+) -> TrainingReceipt:
+    """Writes a checkpoint with its receipt. Until then its state is in `OUTPUT.partial`, where the same call goes on.
+
+    With `base_model` it learns that model's probabilities on the text, rather than the text. With `replay` it raises
+    `Differs` as soon as anything is not as that receipt says.
+    """
+    settings, work = settings or (replay.settings if replay else Settings()), Workspace(Path(output))
+    check_target(Path(output), overwrite)
+    check_subnormals()
+    where, model, tokenizer = _device(device), load_model(checkpoint), load_tokenizer(Path(checkpoint))
+    ids = _token_ids(tokenizer, Path(text), model, settings)
+    teacher = None if base_model is None else _teacher(base_model, model, settings)
+    teacher_hash = None if teacher is None else tensors_digest(named_tensors(teacher))
+    record = TrainingReceipt(settings, tensors_digest(named_tensors(model)), tensor_digest(ids), teacher_hash)
+    check = (lambda: record.check_against(replay)) if replay else lambda: None
+    check()
+    with about(checkpoint):
+        trainer = Trainer(model, None if teacher is None else teacher.to(where), ids, settings, where)
+    work.open(record.job, overwrite)
+    _resume(work, trainer, record)
+
+    good: dict[str, Tensor] | None = None  # the last values whose loss was finite
+
+    def stop_unless_finite(step: int, *measures: float) -> None:
+        if not (cause := _divergence(trainer, *measures)):
+            return
+        if good is None:
+            raise BadInput(f"{cause} before any update; nothing has been changed")
+        trainer.set_values(good)
+        with staged_checkpoint(work.folder / LAST_GOOD, overwrite=True) as folder:
+            _write(folder, trainer, tokenizer)
+        raise BadInput(
+            f"{cause} after step {step}; lower --learning_rate. "
+            f"The model before that step is the checkpoint {work.folder / LAST_GOOD}"
+        )
+
+    for step in range(first := len(record.steps), settings.steps):
+        loss, gradient = trainer.differentiate(step)
+        stop_unless_finite(step, loss, gradient)
+        if step > first and step % save_every == 0:  # only now are these weights known to be good
+            _save_state(work, trainer, record)
+        good = trainer.copy_values()
+        trainer.update(step)
+        record.steps.append({"loss": loss, "weights_hash": tensors_digest(trainer.values)})
+        check()
+        progress(step + 1, loss)
+    with torch.no_grad():
+        stop_unless_finite(settings.steps, float(trainer.loss(settings.steps)))
+
+    with staged_checkpoint(Path(output), overwrite) as folder:
+        record.output_hash = _write(folder, trainer, tokenizer)
+        check()
+        record.write(folder / NAME)
+    work.remove()
+    return record
