@@ -64,6 +64,10 @@ class Triton:
         _expect(weight.shape == x.shape[-1:] and eps.numel() == 1, "rms_norm", x, weight, eps)
         return vectors.rms_norm(*_operands(x, weight, eps))
 
+    def head_norm(self, x: Tensor, weight: Tensor, eps: Tensor) -> Tensor:
+        _expect(x.shape[-1] % len(weight) == 0, "head_norm", x, weight)
+        return self.rms_norm(x.unflatten(-1, (-1, len(weight))), weight, eps).flatten(-2)
+
     def rotary(self, positions: Tensor, frequencies: Tensor, amplitude: Tensor) -> Tensor:
         return vectors.rotary(*_operands(positions, frequencies, amplitude))
 
