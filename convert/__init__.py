@@ -1,12 +1,15 @@
 """Weights in and out. Importing this also lets `AutoModelForCausalLM` open samebits checkpoints."""
 
 from .conversion import convert
+from .exporting import export_hf, export_legacy
 from .hf import SamebitsForCausalLM, load, patch_model
 from .onnx import export_onnx, from_onnx, make_reproducible, save_onnx
 
 __all__ = [
     "SamebitsForCausalLM",
     "convert",
+    "export_hf",
+    "export_legacy",
     "export_onnx",
     "from_onnx",
     "load",

@@ -8,23 +8,25 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ..sparse_ops import BadInput
+from ..sparse_ops import BadInput, Damaged
 from ..sparse_ops.errors import about
 from ..sparse_ops.modules import Linear
 from .assemble import named_tensors, take_linear
 from .checkpoint import check_digests
 from .config import SamebitsConfig, check_versions, versions
 from .digest import tensor_digest
-from .pickles import read_pickle
+from .pickles import read_pickle, write_pickle
 
-FIELDS = {"layer": {"m", "n"}, "model": {"config", "generation_config"}}
+FIELDS: dict[str, dict[str, Any]] = {
+    "layer": {"m": int, "n": int},
+    "model": {"config": dict, "generation_config": dict | None},
+}
 
 
 def _save(path: Path, kind: str, tensors: dict[str, Tensor], **fields: Any) -> None:
     digests = {name: tensor_digest(tensor) for name, tensor in tensors.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as stream:  # torch takes a path for an archive's name, and hides the cause of an OSError
-        torch.save({"samebits": kind, **versions(), **fields, "tensors": tensors, "sha256": digests}, stream)
+    write_pickle(path, {"samebits": kind, **versions(), **fields, "tensors": tensors, "sha256": digests})
 
 
 def save_layer(path: Path, layer: Linear) -> None:
@@ -38,15 +40,23 @@ def save_model(
     _save(path, "model", tensors, config=json.loads(config.to_json_string()), generation_config=settings)
 
 
+def is_artifact(content: Any) -> bool:
+    return isinstance(content, dict) and str(content.get("samebits")) in FIELDS
+
+
 def read_artifact(path: Path) -> dict[str, Any]:
     """The saved dictionary, with its tensors checked."""
     content = read_pickle(path)
     with about(path):
-        if not isinstance(content, dict) or content.get("samebits") not in ("layer", "model"):
+        if not is_artifact(content):
             raise BadInput("samebits did not write this file; factors go through `samebits convert` first")
         check_versions(content)
-        if missing := (FIELDS[content["samebits"]] | {"tensors", "sha256"}) - content.keys():
-            raise BadInput(f"it has no '{min(missing)}'")
+        for key, kind in (FIELDS[content["samebits"]] | {"tensors": dict, "sha256": dict}).items():
+            if key not in content or not isinstance(content[key], kind):
+                raise Damaged(f"it is damaged: its '{key}' is missing or of the wrong type")
+        for name, x in content["tensors"].items():
+            if not (isinstance(x, Tensor) and x.layout == torch.strided and x.nbytes <= x.untyped_storage().nbytes()):
+                raise Damaged(f"it is damaged: {name} is not a plain tensor")
         content["tensors"] = {name: tensor.clone() for name, tensor in content["tensors"].items()}
         check_digests(content["tensors"], content["sha256"])
     return content

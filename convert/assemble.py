@@ -1,7 +1,6 @@
 """Named tensors to modules, and back."""
 
-from collections.abc import Iterable, Mapping
-from types import MappingProxyType
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
@@ -12,13 +11,12 @@ from ..sparse_ops.decoder import MLP, Attention, Block, Decoder, HeadNorm
 from ..sparse_ops.errors import about
 from ..sparse_ops.modules import Embedding, Linear, Matrix, RMSNorm
 from ..sparse_ops.packed import Packed
-from ..sparse_ops.split import Split, SplitMatrix
+from ..sparse_ops.split import SplitMatrix
 from .config import SamebitsConfig, block_shapes, has_bias, head_norms, head_shape, rotary
 
 Parts = Iterable[tuple[str, nn.Module]]
 M = TypeVar("M", bound=nn.Module)
-Splits = Mapping[str, Split]  # by matrix, those of which the tensors are one rank's rows
-WHOLE: Splits = MappingProxyType({})
+TakeMatrix = Callable[[dict[str, Tensor], str, int], Matrix]  # as `take_matrix`
 
 
 def named_tensors(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
@@ -38,29 +36,32 @@ def _take(tensors: dict[str, Tensor], name: str) -> Tensor:
     return tensors.pop(name)
 
 
-def _matrix(tensors: dict[str, Tensor], name: str, columns: int, splits: Splits) -> Matrix:
+def take_matrix(tensors: dict[str, Tensor], name: str, columns: int) -> Matrix:
     values, scales = _take(tensors, f"{name}.values"), _take(tensors, f"{name}.scales")
     mask, multipliers = tensors.pop(f"{name}.mask", None), tensors.pop(f"{name}.multipliers", None)
     with about(name):
-        packed = Packed.checked(columns, values, scales, mask, multipliers)
-    return SplitMatrix(packed, splits[name]) if name in splits else Matrix(packed)
+        return Matrix(Packed.checked(columns, values, scales, mask, multipliers))
 
 
-def take_linear(tensors: dict[str, Tensor], name: str, m: int, n: int, biased: bool, splits: Splits = WHOLE) -> Linear:
+def take_linear(
+    tensors: dict[str, Tensor], name: str, m: int, n: int, biased: bool, take: TakeMatrix = take_matrix
+) -> Linear:
     """Takes the layer's tensors out of `tensors`."""
     bias = _take(tensors, f"{name}.bias") if biased else None
     layer: Linear
     if f"{name}.b.values" in tensors:
-        b = _matrix(tensors, f"{name}.b", n, splits)
-        layer = SparsifiedLinear(_matrix(tensors, f"{name}.a", b.rows, splits), b, bias)
+        b = take(tensors, f"{name}.b", n)
+        layer = SparsifiedLinear(take(tensors, f"{name}.a", b.rows), b, bias)
     else:
-        layer = DenseLinear(_matrix(tensors, f"{name}.matrix", n, splits), bias)
+        layer = DenseLinear(take(tensors, f"{name}.matrix", n), bias)
     if layer.m != m:
         raise BadInput(f"{name} has {layer.m} rows, but the config implies {m}")
     return layer
 
 
-def assemble(config: SamebitsConfig, tensors: dict[str, Tensor], splits: Splits = WHOLE) -> tuple[Decoder, Linear]:
+def assemble(
+    config: SamebitsConfig, tensors: dict[str, Tensor], take: TakeMatrix = take_matrix
+) -> tuple[Decoder, Linear]:
     """The decoder and `lm_head`. Empties `tensors`, all of which must agree with the config."""
 
     def agreeing(name: str, module: M) -> M:
@@ -79,7 +80,7 @@ def assemble(config: SamebitsConfig, tensors: dict[str, Tensor], splits: Splits 
     def block(index: int) -> Block:
         prefix = f"model.layers.{index}"
         q, k, v, o, gate, up, down = (
-            take_linear(tensors, f"{prefix}.{name}", m, n, has_bias(config, f"{prefix}.{name}"), splits)
+            take_linear(tensors, f"{prefix}.{name}", m, n, has_bias(config, f"{prefix}.{name}"), take)
             for name, (m, n) in block_shapes(config).items()
         )
         norms = (norm(f"{prefix}.{name}", HeadNorm, head_shape(config)[0]) for name in head_norms(config))
@@ -88,9 +89,9 @@ def assemble(config: SamebitsConfig, tensors: dict[str, Tensor], splits: Splits 
         return Block(first, attention, second, MLP(gate, up, down))
 
     table = (config.vocab_size, config.hidden_size)
-    embedding = head = take_linear(tensors, "model.embed_tokens", *table, biased=False, splits=splits)
+    embedding = head = take_linear(tensors, "model.embed_tokens", *table, biased=False, take=take)
     if not config.tie_word_embeddings:
-        head = take_linear(tensors, "lm_head", *table, biased=False, splits=splits)
+        head = take_linear(tensors, "lm_head", *table, biased=False, take=take)
     blocks = [block(index) for index in range(config.num_hidden_layers)]
     waves = agreeing("model.rotary_emb", rotary(config))
     decoder = Decoder(Embedding(embedding.matrices()[0]), waves, blocks, norm("model.norm"))

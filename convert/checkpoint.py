@@ -25,20 +25,25 @@ SHARD, SHARDS = "samebits-{:05}.safetensors", "samebits-*.safetensors"
 SHARD_BYTES = 2**29
 
 
-def check_target(target: Path, overwrite: bool) -> None:
+def _refuse_stock_model(target: Path) -> None:
     if any(target.glob("model*.safetensors")) or any(target.glob("pytorch_model*.bin")):
         raise BadInput(f"{target} already holds a model that is not a samebits checkpoint; choose another output")
+
+
+def check_target(target: Path, overwrite: bool) -> None:
+    """What `staged_checkpoint` will check, for a caller with long work to do first."""
+    _refuse_stock_model(target)
     check_folder(target, overwrite)
 
 
 @contextmanager
 def staged_checkpoint(target: Path, overwrite: bool) -> Iterator[Path]:
-    check_target(target, overwrite)
+    _refuse_stock_model(target)
     with staged_folder(target, overwrite, ("config.json", MANIFEST, SHARDS)) as folder:
         yield folder
 
 
-def _shards(groups: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+def in_shards(groups: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in (item for group in groups for item in group.items()):
@@ -48,6 +53,15 @@ def _shards(groups: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
         shard[name] = tensor.cpu().contiguous()
         size += tensor.nbytes
     yield shard
+
+
+def write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Beside a config.json."""
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path.name}: {error}") from error
+    shutil.copymode(path.with_name("config.json"), path)  # safetensors leaves it readable only by its owner
 
 
 def write_checkpoint(
@@ -62,13 +76,8 @@ def write_checkpoint(
     if generation is not None:
         (folder / "generation_config.json").write_text(generation.to_json_string(), encoding="utf-8")
     manifest: dict[str, dict[str, str]] = {}
-    for shard in _shards(groups):
-        path = folder / SHARD.format(len(manifest) + 1)
-        try:
-            save_file(shard, path, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"cannot write {path.name}: {error}") from error
-        shutil.copymode(folder / "config.json", path)  # safetensors leaves it readable only by its owner
+    for shard in in_shards(groups):
+        write_shard(path := folder / SHARD.format(len(manifest) + 1), shard)
         manifest[path.name] = {name: tensor_digest(tensor) for name, tensor in shard.items()}
     content = json.dumps({"sha256": manifest, "errors": errors}, indent=1, sort_keys=True)
     (folder / MANIFEST).write_text(content + "\n", encoding="utf-8")
@@ -95,7 +104,7 @@ def read_config(folder: Path) -> SamebitsConfig:
 
 def compare_digests(found: dict[str, str], recorded: dict[str, str]) -> None:
     if odd := found.keys() ^ recorded.keys():
-        raise Damaged(f"it is damaged: the tensor {min(odd)} is missing, or has no recorded SHA-256")
+        raise Damaged(f"it is damaged: the tensor {min(map(str, odd))} is missing, or has no recorded SHA-256")
     for name, digest in found.items():
         if digest != recorded[name]:
             raise Damaged(f"it is damaged: the tensor {name} does not match its SHA-256")
@@ -117,16 +126,19 @@ def open_shard(path: Path) -> Any:
     try:
         return safe_open(path, "pt")
     except (SafetensorError, FileNotFoundError) as error:
+        hub.refuse_lfs_pointer(path)
         raise Damaged(f"{path}: it is damaged or missing: {error}") from error
+
+
+def read_shard(path: Path, digests: dict[str, str], whole: bool = True) -> dict[str, Tensor]:
+    """The tensors that have `digests`. If `whole`, there may be no others."""
+    with open_shard(path) as file, about(path):
+        # Copied, so that what was checked cannot change with the file.
+        found = {name: file.get_tensor(name).clone() for name in file.keys() if whole or name in digests}  # noqa: SIM118
+        check_digests(found, digests)
+    return found
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     """All of them, each checked against the manifest."""
-    tensors: dict[str, Tensor] = {}
-    for path, digests in read_manifest(folder).items():
-        with open_shard(path) as file, about(path):
-            # Copied, so that what was checked cannot change with the file.
-            found = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            check_digests(found, digests)
-        tensors |= found
-    return tensors
+    return {name: x for shard in read_manifest(folder).items() for name, x in read_shard(*shard).items()}

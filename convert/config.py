@@ -12,6 +12,8 @@ from .rope import make_rotary
 FORMAT_VERSION = 1
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 WINDOW_KEYS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
+WIDTHS = ("hidden_size", "intermediate_size", "num_attention_heads × head_dim")
+LIMITS = dict.fromkeys(WIDTHS, arithmetic.MAX_WIDTH) | {"num_hidden_layers": 1000, "vocab_size": 2**20}
 
 
 class SamebitsConfig(LlamaConfig):
@@ -35,7 +37,7 @@ def check_context(config: SamebitsConfig, tokens: int) -> None:
 
 def check_versions(settings: dict[str, Any]) -> None:
     for key, known in (("format_version", FORMAT_VERSION), ("arithmetic_version", arithmetic.VERSION)):
-        if settings.get(key) != known:
+        if str(settings.get(key)) != str(known):
             raise BadInput(f"its {key} is {settings.get(key)}, but this samebits reads {known}; upgrade samebits")
 
 
@@ -43,8 +45,15 @@ def versions() -> dict[str, int]:
     return {"format_version": FORMAT_VERSION, "arithmetic_version": arithmetic.VERSION}
 
 
+def _check_sizes(settings: dict[str, Any]) -> None:
+    for key, most in LIMITS.items():
+        if type(size := settings.get(key)) is int and not 0 < size <= most:
+            raise BadInput(f"the config's {key} is {size}; it must be 1 to {most}")
+
+
 def parse_config(settings: dict[str, Any]) -> SamebitsConfig:
     """From the content of a config.json, ours or a Llama's."""
+    _check_sizes(settings)  # first, since transformers makes lists as long as the model
     dropped = ("model_type", "auto_map", "torch_dtype", "transformers_version", "_name_or_path")
     kept = {key: value for key, value in settings.items() if key not in dropped}
     kept |= versions() | {"architectures": ["SamebitsForCausalLM"], "dtype": "float32"}
@@ -63,8 +72,7 @@ def parse_config(settings: dict[str, Any]) -> SamebitsConfig:
         )
     if kv_heads < 1 or config.num_attention_heads % kv_heads:
         raise BadInput(f"{config.num_attention_heads} heads cannot share {kv_heads} key heads evenly")
-    if config.num_hidden_layers < 1:
-        raise BadInput("the model has no blocks")
+    _check_sizes(vars(config) | {"num_attention_heads × head_dim": config.num_attention_heads * head_dim})
     return config
 
 
@@ -91,6 +99,7 @@ def from_base_settings(settings: dict[str, Any]) -> SamebitsConfig:
         raise BadInput(f"the architecture '{kind}' is unsupported; the model_type must be one of {', '.join(FAMILIES)}")
     if settings.get("quantization_config"):
         raise BadInput("a quantised base model is unsupported; give one with floating-point weights")
+    _check_sizes(settings)
     config = parse_config(settings if kind == "llama" else _as_llama(kind, settings))
     rotary(config)
     return config

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from ..sparse_ops import BadInput, SparsifiedLinear
@@ -12,18 +13,37 @@ from . import artifacts, hub
 from .assemble import named_tensors
 from .base import BaseModel
 from .checkpoint import staged_checkpoint, write_checkpoint
+from .compressed import InModel
 from .config import linear_shapes
 from .layers import LayerReport, Progress, convert_layers
-from .legacy import BLOCK_FOLDERS, find_factors, short_name
+from .legacy import BLOCK_FOLDERS, Source, find_factors, short_name
 from .staging import staged_file, staged_folder
 
 
-def locate_factors(base: BaseModel, tensors_path: str | Path | None, tensor_type: str | None = None) -> dict[str, Path]:
+def _check_other_weights(base: BaseModel, whole: InModel, path: str | Path) -> None:
+    """They are taken from the base model. A whole model may have rounded them, but if it was trained they are lost."""
+    for name in sorted(whole.readers.keys() & base.readers.keys()):
+        if name.endswith((".weight", ".bias")):
+            theirs, ours = whole.readers[name](), base.readers[name]()
+            rounded = (ours.to(dtype).to(theirs.dtype) for dtype in (theirs.dtype, torch.float16, torch.bfloat16))
+            if not any(map(theirs.equal, rounded)):
+                raise BadInput(
+                    f"{path}: its {name} is not the base model's. Is it from another model? If it was trained "
+                    "after compression, give its save_pretrained folder as --base_model too"
+                )
+
+
+def locate_factors(
+    base: BaseModel, tensors_path: str | Path | None, tensor_type: str | None = None
+) -> dict[str, Source]:
     if tensors_path is None:
         return {}
     if tensors_path == "":  # an unset shell variable, which Path would read as "."
         raise BadInput("the tensors path is empty")
-    return find_factors(Path(tensors_path).expanduser(), linear_shapes(base.config), tensor_type)
+    factors = find_factors(Path(tensors_path).expanduser(), linear_shapes(base.config), tensor_type)
+    if isinstance(first := next(iter(factors.values())), InModel):
+        _check_other_weights(base, first, tensors_path)
+    return factors
 
 
 def _per_layer_folder(save_per_layer: str | Path, tensors_path: str | Path | None) -> Path:
@@ -69,7 +89,8 @@ def convert(
         errors: dict[str, float] = {}
 
         def note(report: LayerReport, total: int) -> None:
-            errors[report.name] = float(f"{report.error:.3g}")
+            if report.error is not None:
+                errors[report.name] = float(f"{report.error:.3g}")
             if progress:
                 progress(report, total)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError
 from transformers import AutoTokenizer, GenerationConfig
 
 from ..sparse_ops import BadInput
@@ -24,9 +25,17 @@ def resolve(name: str | Path, patterns: list[str], **hub_options: Any) -> Path:
         raise BadInput(f"{name} does not exist")
     try:
         return Path(str(snapshot_download(name, allow_patterns=patterns, **hub_options)))
+    except GatedRepoError as error:
+        raise BadInput(f"{name} is gated: ask for access on its hub page, and log in with `hf auth login`") from error
     except Exception as error:  # the hub's, its HTTP client's and the name validator's errors
         cause = f"{type(error).__name__}: {(str(error).splitlines() or [''])[0]}"
         raise BadInput(f"{name} is not a folder, and could not be fetched as a hub model ({cause})") from error
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """For a file that could not be read: a clone without Git LFS has a few lines of text in its place."""
+    if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs."):
+        raise BadInput(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -34,16 +43,24 @@ def read_json(path: Path) -> dict[str, Any]:
         raise BadInput(f"{path} is missing")
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
+        refuse_lfs_pointer(path)
         raise BadInput(f"{path} is not JSON: {error}") from error
     if not isinstance(content, dict):
         raise BadInput(f"{path} does not hold a JSON object")
     return content
 
 
+def parse_generation_config(settings: dict[str, Any], source: Path) -> GenerationConfig:
+    try:
+        return GenerationConfig.from_dict(settings)
+    except Exception as error:  # transformers' validators have no common base class
+        raise BadInput(f"{source}: its generation config is not valid: {' '.join(str(error).split())}") from error
+
+
 def read_generation_config(folder: Path) -> GenerationConfig | None:
     path = folder / "generation_config.json"
-    return GenerationConfig.from_dict(read_json(path)) if path.exists() else None
+    return parse_generation_config(read_json(path), path) if path.exists() else None
 
 
 def read_tokenizer(folder: Path) -> Any | None:
@@ -52,6 +69,8 @@ def read_tokenizer(folder: Path) -> Any | None:
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises a bare Exception
+        for name in TOKENIZER_FILES:
+            refuse_lfs_pointer(folder / name)
         raise BadInput(f"{folder}: its tokenizer cannot be read: {' '.join(str(error).split())}") from error
 
 

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from ..sparse_ops import BadInput, DenseLinear, SparsifiedLinear
+from ..sparse_ops import BadInput, DenseLinear, SparsifiedLinear, seeded
 from ..sparse_ops.errors import about
 from ..sparse_ops.modules import Embedding, Linear, RMSNorm
 from ..sparse_ops.packed import row_chunks
 from .base import BaseModel
 from .config import has_bias, linear_shapes, norm_widths, rotary
-from .legacy import read_factors, short_name
+from .legacy import Source, read_factors, short_name
+
+PROBES = 256
 
 
 @dataclass(frozen=True)
@@ -32,19 +33,24 @@ Progress = Callable[[LayerReport, int], None]  # a finished layer, and how many 
 
 
 def _error(layer: Linear, weight: Tensor) -> float:
+    """A wide sparse layer's is estimated from random ±1 inputs, whose squared errors average to the true one."""
     *inner, outer = layer.matrices()
-    right = inner[0].to_dense() if inner else None
+    right, probes = inner[0].to_dense() if inner else None, None
+    if right is not None and layer.n > 8 * PROBES:
+        probes = (seeded.integers((layer.n, PROBES), 2, "probes") * 2 - 1) / math.sqrt(PROBES)
+        right = right @ probes
     wrong = whole = 0.0
     for rows in row_chunks(*weight.shape):
         ours, theirs = outer.packed.integers(rows).float() * outer.scales[rows, None], weight[rows].float()
+        theirs = theirs if probes is None else theirs @ probes
         wrong += float(torch.dist(ours if right is None else ours @ right, theirs)) ** 2
         whole += float(theirs.norm()) ** 2
     return math.sqrt(wrong / whole) if whole else math.inf if wrong else 0.0
 
 
-def _report(name: str, layer: Linear, weight: Tensor) -> LayerReport:
-    k, error = getattr(layer, "k", None), _error(layer, weight)
-    if k is not None and not error < 1 - 1e-6:
+def _report(name: str, layer: Linear, weight: Tensor | None) -> LayerReport:
+    k, error = getattr(layer, "k", None), None if weight is None else _error(layer, weight)
+    if k is not None and error is not None and not error < 1 - 1e-6:
         raise BadInput(
             f"a·b is no closer to the base weight than zero is (relative error {error:.2f}). "
             "Are these factors from another model or layer, or are a and b swapped?"
@@ -54,7 +60,7 @@ def _report(name: str, layer: Linear, weight: Tensor) -> LayerReport:
 
 
 def convert_layers(
-    base: BaseModel, factors: dict[str, Path], bits: int = 16, progress: Progress | None = None
+    base: BaseModel, factors: dict[str, Source], bits: int = 16, progress: Progress | None = None
 ) -> Iterator[tuple[str, nn.Module]]:
     """Every module that holds tensors, by name. A tied `lm_head` has none of its own."""
     config, table = base.config, (base.config.vocab_size, base.config.hidden_size)
@@ -64,10 +70,10 @@ def convert_layers(
     for name in sorted(shapes, key=lambda name: name not in factors):
         m, n = shapes[name]
         with about(short_name(name)):
-            weight = base.weight(f"{name}.weight", m, n)
+            weight = None if name in factors and base.is_compressed(name) else base.weight(f"{name}.weight", m, n)
             bias = base.weight(f"{name}.bias", m) if has_bias(config, name) else None
             layer: Linear
-            if name in factors:
+            if weight is None or name in factors:
                 layer = SparsifiedLinear.from_legacy(read_factors(factors[name], m, n), "cpu", bias, bits)
             else:
                 layer = DenseLinear.from_weight(weight, bias, bits)

@@ -1,20 +1,22 @@
-"""Finds and reads double-sparse factors in the two layouts that the published tools write."""
+"""Finds and reads double-sparse factors in the layouts that the published tools write."""
 
 import re
 import warnings
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..sparse_ops import BadInput, DoubleSparseLegacy
-from .pickles import read_pickle
+from .compressed import InModel, layers_in_model, read_module
+from .pickles import read_pickle, write_pickle
+from .weights import has_weights
 
 LAYER_LIKE = re.compile(r"(self_attn|mlp)\..*|.*_proj")
-COMPRESSED_COLUMNS = 2**15
 BLOCK_FOLDERS = ("[0-9]", "[0-9][0-9]", "[0-9][0-9][0-9]")
+
+Source = Path | InModel  # a folder with a and b, a pickled module, or a layer of a whole model
 
 
 def short_name(layer: str) -> str:
@@ -32,15 +34,38 @@ def _entries(folder: Path) -> list[Path]:
     return sorted(entries, key=lambda entry: entry.name.zfill(6) if entry.name.isdigit() else entry.name)
 
 
-def find_factors(root: Path, layers: Collection[str] | None, tensor_type: str | None = None) -> dict[str, Path]:
-    """Each layer's folder (legacy) or file (compressed). What looks like one but is not in `layers` is an error."""
-    if not root.is_dir():
-        raise BadInput(f"{root} is not a folder" if root.exists() else f"{root} does not exist")
-    folders = [entry for entry in _entries(root) if entry.is_dir()]
-    if len(folders) == 1 and any(entry.name.isdigit() and entry.is_dir() for entry in _entries(folders[0])):
-        return find_factors(folders[0], layers, tensor_type)
+def _unmatched(layer: str, layers: Collection[str]) -> BadInput:
+    names = [short_name(name) for name in layers]
+    return BadInput(f"{layer}: it matches no layer of the model, whose layers are {names[0]} to {names[-1]}")
 
-    found = {}
+
+def _in_model(path: Path, layers: Collection[str] | None, tensor_type: str | None) -> dict[str, Source]:
+    found = layers_in_model(path)
+    if tensor_type == "legacy":
+        raise BadInput(f"{path} is a whole model in the compressed layout, but --tensor_type is legacy")
+    if layers is not None and (odd := found.keys() - set(layers)):
+        raise _unmatched(short_name(min(odd)), layers)
+    return dict(found)
+
+
+def _has_blocks(folder: Path) -> bool:
+    return any(entry.name.isdigit() and entry.is_dir() for entry in _entries(folder))
+
+
+def find_factors(root: Path, layers: Collection[str] | None, tensor_type: str | None = None) -> dict[str, Source]:
+    """Where each layer's factors are. What looks like a layer but is not in `layers` is an error."""
+    if not root.exists():
+        raise BadInput(f"{root} does not exist")
+    if root.is_file() or (has_weights(root) and not _has_blocks(root)):
+        return _in_model(root, layers, tensor_type)
+    folders = [entry for entry in _entries(root) if entry.is_dir()]
+    inside = [folder for folder in folders if _has_blocks(folder) or has_weights(folder)]
+    if inside and len(inside) == sum(x.name.isdigit() or x in inside for x in folders):
+        if len(inside) > 1:
+            raise BadInput(f"{root} holds several sets of factors; name one, such as {inside[0]}")
+        return find_factors(inside[0], layers, tensor_type)
+
+    found: dict[str, Source] = {}
     for entry in (entry for block in folders for entry in _entries(block)):
         short, kind = f"{entry.parent.name}/{entry.name}", "legacy" if entry.is_dir() else "compressed"
         if (
@@ -52,8 +77,7 @@ def find_factors(root: Path, layers: Collection[str] | None, tensor_type: str | 
                 raise BadInput(f"{short}: it is in the {kind} layout, but --tensor_type is {tensor_type}")
             found[layer_name(short)] = entry
         elif layers and (LAYER_LIKE.fullmatch(entry.name) or (entry.is_dir() and entry.parent.name.isdigit())):
-            names = [short_name(layer) for layer in layers]
-            raise BadInput(f"{short}: it matches no layer of the model, whose layers are {names[0]} to {names[-1]}")
+            raise _unmatched(short, layers)
     if not found:
         raise BadInput(f"{root} holds no matching layer; expected paths such as 0/mlp.up_proj/a or 0/mlp.up_proj")
     return found
@@ -69,46 +93,20 @@ def _read_factor(folder: Path, name: str) -> Tensor:
     return factor
 
 
-def _unpack(fields: dict[str, Any], name: str, rows: int, columns: int, listed_rows: int) -> Tensor:
-    """Each entry has its column in the low 16 bits and a float16 in the high 16."""
-    offsets, entries = fields[f"{name}_row_offsets"].detach(), fields[f"{name}_col_vals"].detach()
-    if columns > COMPRESSED_COLUMNS:
-        raise BadInput(
-            f"{name} has {columns} columns, and this layout corrupts those past 32,767; use the a and b files"
-        )
-    if offsets.shape != (listed_rows + 1,) or not 0 <= listed_rows <= rows or offsets.is_floating_point():
-        raise BadInput(f"{name} has bad indices: {offsets.numel()} row offsets for {listed_rows} of {rows} rows")
-    if entries.numel() and entries.dtype != torch.int32:  # an empty factor's are float32
-        raise BadInput(f"{name}_col_vals is {entries.dtype}, not int32")
-    entries = entries.to(torch.int32).flatten()
-    offsets = torch.cat([offsets, offsets[-1].expand(rows - listed_rows)]).int()
-    values = (entries >> 16).to(torch.int16).view(torch.float16).float()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse")
-        return torch.sparse_csr_tensor(offsets, entries & 0xFFFF, values, (rows, columns), check_invariants=False)
-
-
-def _read_compressed(path: Path) -> tuple[Tensor, Tensor]:
-    module = read_pickle(path)
-    try:
-        fields = vars(module) | module._parameters | module._buffers
-        m, n, k = (int(fields[size]) for size in "mnk")
-        return _unpack(fields, "a", m, k, m), _unpack(fields, "b", k, n, int(fields["non_zero_rows"]))
-    except (AttributeError, KeyError, TypeError) as error:
-        raise BadInput(f"{path} is not a compressed SparsifiedLinear ({type(error).__name__}: {error})") from error
-
-
 def write_factors(folder: Path, a: Tensor, b: Tensor) -> None:
     """In the legacy layout."""
     folder.mkdir(parents=True)
     for name, factor in (("a", a), ("b", b)):
-        with warnings.catch_warnings(), (folder / name).open("wb") as stream:
+        with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sparse")
             csr = factor.cpu().contiguous().to_sparse_csr()
-            torch.save(csr.clone(), stream)  # the columns are a view of storage that also holds the rows
+            write_pickle(folder / name, csr.clone())  # the columns are a view of storage that also holds the rows
 
 
-def read_factors(path: Path, m: int | None = None, n: int | None = None) -> DoubleSparseLegacy:
+def read_factors(source: Source, m: int | None = None, n: int | None = None) -> DoubleSparseLegacy:
     """The factors of a layer that is m×n, or of whatever shape they make."""
-    a, b = (_read_factor(path, "a"), _read_factor(path, "b")) if path.is_dir() else _read_compressed(path)
+    if isinstance(source, InModel):
+        a, b = source.read(n)
+    else:
+        a, b = (_read_factor(source, "a"), _read_factor(source, "b")) if source.is_dir() else read_module(source)
     return DoubleSparseLegacy(m=m or a.shape[0], n=n or b.shape[1], k=a.shape[1], a=a, b=b)

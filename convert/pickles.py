@@ -1,4 +1,4 @@
-"""Reads `torch.save` files without running anything that they name."""
+"""`torch.save` files. Reading one runs nothing that it names."""
 
 import warnings
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..sparse_ops import BadInput
+from .hub import refuse_lfs_pointer
 
 
 class Inert:
@@ -25,9 +26,16 @@ def read_pickle(path: Path) -> Any:
             warnings.filterwarnings("ignore", "Sparse")
             return torch.load(path, weights_only=True, map_location="cpu", mmap=True)
     except Exception as error:  # a broken pickle can raise nearly anything
-        with path.open("rb") as stream:
-            if stream.read(24) == b"version https://git-lfs.":
-                raise BadInput(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`") from error
+        refuse_lfs_pointer(path)
         lines = str(error).splitlines() or [type(error).__name__]
         cause = next((line for line in lines if "WeightsUnpickler error" in line), lines[0])
         raise BadInput(f"{path} is not a whole, plain torch.save file: {cause}") from error
+
+
+def write_pickle(path: Path, value: Any) -> None:
+    """Through a stream: given a path, torch records its name, and hides why a write failed."""
+    with path.open("wb") as stream:
+        try:
+            torch.save(value, stream)
+        except RuntimeError as error:  # from closing the archive after a failed write
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None

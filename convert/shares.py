@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from ..sparse_ops import BadInput
 from ..sparse_ops.errors import about
-from ..sparse_ops.modules import STORED
+from ..sparse_ops.modules import STORED, Matrix
 from ..sparse_ops.ranks import Ranks
 from ..sparse_ops.split import Split, SplitMatrix, even_bounds
 from . import checkpoint
+from .assemble import TakeMatrix, take_matrix
 from .digest import tensor_digest
 
 Slices = dict[str, Any]  # by name, safetensors' readers of a range of rows
@@ -87,8 +88,8 @@ def _alike(ranks: Ranks, describe: Callable[[], Any], folder: Path) -> None:
         raise BadInput(f"{folder}: the ranks have different checkpoints, or one has a damaged copy")
 
 
-def read_share(folder: Path, ranks: Ranks) -> tuple[dict[str, Tensor], dict[str, Split]]:
-    """This rank's tensors, checked against the manifest with the others' help, and how each matrix is split."""
+def read_share(folder: Path, ranks: Ranks) -> tuple[dict[str, Tensor], TakeMatrix]:
+    """This rank's tensors, checked against the manifest with the others' help, and what makes matrices of them."""
     with ExitStack() as files:
         recorded, readers = ranks.together(partial(_open, folder, files))
         shapes = {name: (x.get_dtype(), x.get_shape()) for name, x in readers.items()}
@@ -104,4 +105,9 @@ def read_share(folder: Path, ranks: Ranks) -> tuple[dict[str, Tensor], dict[str,
     found = _digests(tensors, splits)
     with about(folder):
         ranks.together(partial(checkpoint.compare_digests, found, recorded))
-    return tensors, splits
+
+    def take(tensors: dict[str, Tensor], name: str, columns: int) -> Matrix:
+        own = take_matrix(tensors, name, columns)
+        return SplitMatrix(own.packed, splits[name]) if name in splits else own
+
+    return tensors, take

@@ -1,5 +1,6 @@
 """Output that appears whole or not at all, and replaces nothing unasked."""
 
+import ctypes
 import os
 import shutil
 import uuid
@@ -8,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..sparse_ops import BadInput
+
+AT_FDCWD, RENAME_EXCHANGE = -100, 2
 
 
 @contextmanager
@@ -42,6 +45,26 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
         raise
 
 
+def _swap(new: Path, target: Path, leaving: list[Path]) -> bool:
+    """Puts `new`, with links to the files that stay, in the place of `target` in one step, if that can be done."""
+    target = target.resolve()
+    staying = {x for x in target.iterdir() if x.name not in {new.parent.name, *(x.name for x in leaving)}}
+    if Path.cwd().is_relative_to(target) or any(x.is_dir() and not x.is_symlink() for x in staying):
+        return False  # someone is in it, or has more there than we should move
+    beside = target.with_name(new.parent.name)
+    try:
+        shutil.copytree(new, beside, copy_function=os.link)
+        for entry in staying:
+            os.link(entry, beside / entry.name, follow_symlinks=False)
+        shutil.copystat(target, beside)
+        os.chown(beside, target.stat().st_uid, target.stat().st_gid)
+        return not ctypes.CDLL(None).renameat2(AT_FDCWD, bytes(beside), AT_FDCWD, bytes(target), RENAME_EXCHANGE)
+    except OSError:  # a mount point, a parent that is not ours, or a file system without links
+        return False
+    finally:
+        shutil.rmtree(beside, ignore_errors=True)
+
+
 def _refusal(target: Path) -> BadInput:
     return BadInput(f"{target} already exists; choose another output, or pass --overwrite")
 
@@ -71,8 +94,9 @@ def check_folder(target: Path, overwrite: bool) -> None:
 def staged_folder(target: Path, overwrite: bool, owned: tuple[str, ...]) -> Iterator[Path]:
     """Yields a folder to fill, and moves its content to `target` if nothing is raised.
 
-    `owned` are patterns for what an earlier output holds; the first matches the entry that makes it look complete,
-    which leaves first and arrives last. Anything else in `target` stays, unless the new output has the same name.
+    `owned` are patterns for what an earlier output holds. Anything else in `target` stays, unless the new output has
+    the same name. Where the folder cannot be swapped whole, its entries move one by one, and the one that makes it
+    look complete, which matches the first pattern, leaves first and arrives last.
     """
     check_folder(target, overwrite)
     with _scratch_folder(target if target.exists() else target.parent) as scratch:
@@ -89,4 +113,6 @@ def staged_folder(target: Path, overwrite: bool, owned: tuple[str, ...]) -> Iter
         leaving += [target / entry.name for entry in arriving if os.path.lexists(target / entry.name)]
         if leaving and not overwrite:
             raise _refusal(target)
+        if leaving and _swap(new, target, leaving):
+            return
         _move_all([(x, old / x.name) for x in dict.fromkeys(leaving)] + [(x, target / x.name) for x in arriving])

@@ -16,6 +16,7 @@ VERSION = 1
 BLOCK = 256  # columns that share one norm bound
 BLOCK_NORM = 32757.0  # rounding adds under 10, so a block's norm stays below 2^15
 MAX_WIDTH = 2**17  # 2^17 squares of at most 2^36 stay exact in float64
+MAX_FACTOR = 2**30  # entries, zeros included: a factor is converted dense, and a GPU indexes it with int32
 MAX_HEAD_DIM = BLOCK
 MAX_KEYS = 2**20
 MAX_VALUE = 2.0**50

@@ -1,6 +1,6 @@
 """Two floating-point factors as users have them, and the one canonical form of their product."""
 
-import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import arithmetic
 from .errors import BadInput
-from .packed import check_finite, row_chunks
+from .packed import CHUNK, check_finite, row_chunks
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class DoubleSparseLegacy:
             raise BadInput(f"a is {a} and b is {b}, but the layer is {self.m}×{self.n}. {hint}")
         if not all(0 < size <= arithmetic.MAX_WIDTH for size in (self.m, self.n, self.k)):
             raise BadInput(f"m, n and k are {self.m}, {self.n} and {self.k}; each must be 1 to {arithmetic.MAX_WIDTH}")
+        if max(self.m, self.n) * self.k > arithmetic.MAX_FACTOR:
+            raise BadInput(f"m, n and k are {self.m}, {self.n} and {self.k}; a factor may have at most 2^30 entries")
 
     def dense(self) -> tuple[Tensor, Tensor]:
         """Both factors as checked, dense float32 on the CPU."""
@@ -37,7 +39,7 @@ class DoubleSparseLegacy:
 
 def _check_indices(x: Tensor, name: str) -> None:
     """torch trusts these, and writes out of bounds if they are wrong."""
-    if x.layout == torch.sparse_coo:
+    if x.layout == torch.sparse_coo and x.sparse_dim() == 2:
         bounded = list(zip(x._indices(), x.shape, strict=False))
     elif x.layout in (torch.sparse_csr, torch.sparse_csc):
         by_rows = x if x.layout == torch.sparse_csr else x.t()
@@ -49,32 +51,53 @@ def _check_indices(x: Tensor, name: str) -> None:
     else:
         raise BadInput(f"{name} has the layout {x.layout}; save it as CSR, CSC, COO or dense")
     for indices, size in bounded:
-        if len(outside := indices[(indices < 0) | (indices >= size)]):
-            raise BadInput(f"{name} has bad indices: index {int(outside[0])} is outside 0 to {size - 1}")
+        if outside := [int(end) for end in (indices.aminmax() if len(indices) else ()) if not 0 <= end < size]:
+            raise BadInput(f"{name} has bad indices: index {outside[0]} is outside 0 to {size - 1}")
+
+
+def _entries(x: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Rows, columns and values, in parts: fresh memory for all of them at once costs more than the work."""
+    if x.layout == torch.sparse_coo:
+        yield from zip(*(part.split(CHUNK) for part in (*x._indices(), x._values())), strict=True)
+    elif x.layout == torch.sparse_csc:
+        yield from ((rows, columns, values) for columns, rows, values in _entries(x.t()))
+    else:
+        for chunk in row_chunks(*x.shape):
+            offsets = x.crow_indices()[chunk.start : chunk.stop + 1].long()
+            own = slice(int(offsets[0]), int(offsets[-1]))
+            yield torch.repeat_interleave(offsets.diff()) + chunk.start, x.col_indices()[own], x.values()[own]
 
 
 def _dense(x: Tensor, name: str) -> Tensor:
     if not x.is_floating_point():
         raise BadInput(f"{name} holds {x.dtype}, not floating-point values")
-    x = x.detach().cpu()
-    if x.layout != torch.strided:
+    x, dense = x.detach().cpu(), torch.zeros(x.shape, dtype=torch.float32)
+    if x.layout == torch.strided:
+        dense.copy_(x)
+    else:
         _check_indices(x, name)
-        entries = x.to_sparse_coo()
-        (rows, columns), values = entries._indices().long(), entries._values().float()
-        places, values = (rows * x.shape[1] + columns)[values != 0], values[values != 0]
-        taken = torch.zeros(math.prod(x.shape), dtype=torch.bool).index_fill_(0, places, True)
-        if int(taken.count_nonzero()) != len(places):  # adding them up would depend on their order
+        listed = 0
+        for rows, columns, values in _entries(x):
+            kept = values.float().nonzero()[:, 0]
+            dense.put_((rows.long() * x.shape[1] + columns)[kept], values.float()[kept])
+            listed += len(kept)
+        if int(dense.count_nonzero()) != listed:  # adding them up would depend on their order
             raise BadInput(f"{name} has bad indices: it lists an entry twice")
-        x = torch.zeros(x.shape, dtype=torch.float32).put_(places, values)
-    check_finite(x, name)
-    return arithmetic.flush(x.float())
+    check_finite(dense, name)
+    for chunk in row_chunks(*dense.shape):
+        dense[chunk] = arithmetic.flush(dense[chunk])
+    return dense
+
+
+def _lengths(x: Tensor) -> Tensor:
+    return torch.cat([x[rows].count_nonzero(1) for rows in row_chunks(*x.shape)])
 
 
 def canonical_factors(legacy: DoubleSparseLegacy) -> tuple[Tensor, Tensor]:
     """The same product, in a form that does not depend on the order of the inner indices or on dead ones."""
     a, b = legacy.dense()
-    a_columns, lengths = a.T.contiguous(), b.count_nonzero(1)
-    live = ((lengths > 0) & (a_columns.count_nonzero(1) > 0)).nonzero()[:, 0].tolist()
+    a_columns, lengths = a.T.contiguous(), _lengths(b)
+    live = ((lengths > 0) & (_lengths(a_columns) > 0)).nonzero()[:, 0].tolist()
     if not live:
         return a.new_zeros(legacy.m, 1), b.new_zeros(1, legacy.n)
 
@@ -86,4 +109,4 @@ def canonical_factors(legacy: DoubleSparseLegacy) -> tuple[Tensor, Tensor]:
     a_columns, b = a_columns[order], b[order]
     # With a's columns of unit norm, the inner vector's entries are as large as they matter.
     norms = torch.cat([arithmetic.norm(a_columns[rows]) for rows in row_chunks(*a_columns.shape)])
-    return (a_columns / norms).T.contiguous(), b * norms
+    return a_columns.div_(norms).T, b.mul_(norms)

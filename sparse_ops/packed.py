@@ -50,7 +50,9 @@ def row_offsets(mask: Tensor) -> Tensor:
 
 
 def check_finite(x: Tensor, what: str) -> None:
-    if x.numel() and not all(abs(float(end)) <= arithmetic.MAX_VALUE for end in x.aminmax()):
+    if x.numel() and not all(
+        abs(float(end)) <= arithmetic.MAX_VALUE for end in (x.T if x.ndim == 2 and x.T.is_contiguous() else x).aminmax()
+    ):
         found = "a magnitude above 2^50" if x.isfinite().all() else "NaN or infinity (non-finite values)"
         raise BadInput(f"{what} holds {found}")
 
@@ -94,7 +96,7 @@ class Packed(NamedTuple):
         check_finite(weight, "the weight")
         values, scales, masks, multipliers = [], [], [], []
         for chunk in row_chunks(rows, columns):
-            part = weight[chunk].detach().to("cpu", torch.float32)
+            part = weight[chunk].detach().to("cpu", torch.float32).contiguous()
             if bits == 8:
                 integers, steps, scale = _narrow(part)
                 multipliers.append(steps)
@@ -125,6 +127,8 @@ class Packed(NamedTuple):
         expect("scales", scales, torch.float32, rows)
         if mask is not None:
             expect("mask", mask, torch.uint8, rows, width // 8)
+            if rows * columns > arithmetic.MAX_FACTOR:
+                raise BadInput(f"a sparse matrix is {rows}×{columns}; it may have at most 2^30 entries")
             if np.unpackbits(mask[:, -8:].cpu().numpy(), axis=1, bitorder="little")[:, WORD - width + columns :].any():
                 raise BadInput(f"the mask has bits beyond its {columns} columns")
             offsets = row_offsets(mask)

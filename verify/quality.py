@@ -1,7 +1,6 @@
 """How close the exact model is to stock float32 transformers. This is ordinary floating point."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from ..convert.base import BaseModel
 from ..convert.config import linear_shapes
-from ..convert.legacy import read_factors
+from ..convert.legacy import Source, read_factors
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ def agreement(ours: Tensor, stock: Tensor) -> Agreement:
 
 
 @torch.no_grad()
-def stock_model(base: BaseModel, factors: dict[str, Path]) -> Any:
+def stock_model(base: BaseModel, factors: dict[str, Source]) -> Any:
     """Loaded by transformers itself, with `a @ b` as each factorised weight."""
     model = AutoModelForCausalLM.from_pretrained(str(base.folder), dtype=torch.float32, trust_remote_code=False)
     shapes = linear_shapes(base.config)

@@ -18,7 +18,7 @@ from .hashes import get_hash
 from .parting import Parting, save_reproducer
 from .receipts import Receipt, generation_hash, prefill
 from .runners import choose_devices, fast_backend, torch_runners, visiting
-from .verdict import Run, Verdict, layer_hashes, open_checkpoint, whole_model
+from .verdict import Run, Verdict, layer_hashes, open_checkpoint
 
 
 def _input_problem(receipt: Receipt, ids: Tensor, tokenizer: Any, vocabulary: int) -> str | None:
@@ -96,8 +96,9 @@ def replay_receipt(
     if module is not None and not verdict.partings:
         path = verdict.reproducer
         verdict.partings.append(Parting("the receipt", module, None, save_reproducer(model, ids, module, path)))
-    if receipt.new_tokens is None and (whole := whole_model(model, checkpoint, wanted=onnx is not None)) is not None:
-        verdict.run_onnx(whole, ids, onnx, status)
+    if receipt.new_tokens is None:
+        del model
+        verdict.run_onnx(checkpoint, ranks, ids, onnx, status)
     if cause is None and verdict.output_hash != receipt.output_hash:
         cause = f"the receipt's output hash is {receipt.output_hash}"
     if cause is None and layers != receipt.layers:

@@ -1,5 +1,6 @@
 """The independent ways to compute one model's logits."""
 
+import glob
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from ..sparse_ops import BadInput, Native, Reference, SciPy, instruction_sets, u
 from ..sparse_ops.backend import Backend, gpu_backend
 from ..sparse_ops.devices import devices_present, find_device
 from ..sparse_ops.ranks import Ranks
+from .memory import memory_present
 from .tracing import Trace, tracing
 
 DECODED_TOKENS = 16
@@ -166,6 +168,18 @@ def onnx_logits(session: Any, ids: Tensor, mask: Tensor | None = None, cached: b
     return _onnx_outputs(session, ["logits"], ids, torch.ones_like(ids) if mask is None else mask, cached)[0]
 
 
+def _is_huge(path: Path) -> bool:
+    """A default session copies the weights into its own layout. These it must read in place, from the file."""
+    return sum(file.stat().st_size for file in path.parent.glob(f"{glob.escape(path.name)}*")) > memory_present() / 2
+
+
+def _session_options(path: Path) -> Any:
+    options = onnxruntime.SessionOptions()
+    if _is_huge(path):
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    return options
+
+
 def _onnx_trace(model: SamebitsForCausalLM, path: Path, ids: Tensor, cached: bool) -> Trace:
     """Exporting again, under hooks, tells which value of the graph each module gave."""
     with tracing(model, keep=lambda value: value.text) as values:
@@ -174,7 +188,7 @@ def _onnx_trace(model: SamebitsForCausalLM, path: Path, ids: Tensor, cached: boo
     present = {name for node in graph.graph.node for name in node.output}
     names = [name for name in dict.fromkeys(values.values()) if name in present]
     graph.graph.output.extend(onnx.helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, None) for x in names)
-    options = onnxruntime.SessionOptions()
+    options = _session_options(path)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
     session = onnxruntime.InferenceSession(graph.SerializeToString(), options, providers=["CPUExecutionProvider"])
     outputs = dict(zip(names, _onnx_outputs(session, names, ids, torch.ones_like(ids), cached), strict=True))
@@ -184,10 +198,11 @@ def _onnx_trace(model: SamebitsForCausalLM, path: Path, ids: Tensor, cached: boo
 def onnx_runners(model: SamebitsForCausalLM, path: Path) -> Iterator[Runner]:
     @cache  # opened on first use, so that a failure to open is that run's failure
     def session() -> Any:
-        return onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(path, _session_options(path), providers=["CPUExecutionProvider"])
 
     def run(ids: Tensor, cached: bool) -> tuple[Tensor, str]:
-        return onnx_logits(session(), ids, cached=cached), f"{onnxruntime.__version__} {session().get_providers()[0]}"
+        kernel = f"{onnxruntime.__version__} {session().get_providers()[0]}{', not prepacked' * _is_huge(path)}"
+        return onnx_logits(session(), ids, cached=cached), kernel
 
     for name, cached in (("ONNX Runtime", False), ("ONNX Runtime, cached decoding", True)):
         yield Runner(name, "cpu", partial(run, cached=cached), partial(_onnx_trace, model, path, cached=cached))

@@ -10,10 +10,14 @@ from google.protobuf.message import DecodeError
 from torch import Tensor, nn
 
 from ..convert import SamebitsForCausalLM, load
+from ..convert.artifacts import is_artifact
 from ..convert.checkpoint import recorded_errors
+from ..convert.compressed import InModel
 from ..convert.layers import LayerReport
-from ..convert.legacy import find_factors, read_factors, short_name
+from ..convert.legacy import Source, find_factors, read_factors, short_name
 from ..convert.onnx.files import MODEL
+from ..convert.pickles import read_pickle
+from ..convert.weights import has_weights
 from ..sparse_ops import BadInput
 from ..sparse_ops.errors import about
 from ..sparse_ops.modules import Embedding, Linear
@@ -37,7 +41,7 @@ def summarise_layers(model: nn.Module, checkpoint: Path) -> list[LayerReport]:
 class Contents:
     facts: dict[str, str]
     layers: list[LayerReport]
-    source: nn.Module | dict[str, Path] | onnx.ModelProto
+    source: nn.Module | dict[str, Source] | onnx.ModelProto
 
     def patterns(self, name: str | None) -> tuple[str, dict[str, Tensor]]:
         """A layer's name and where its matrices are non-zero: by default, the first sparse layer's."""
@@ -88,17 +92,22 @@ def _factors(root: Path) -> Contents:
         with about(short_name(name)):
             legacy = read_factors(path)
             density = sum(int(x.count_nonzero()) for x in legacy.dense()) / (legacy.m * legacy.n)
-        size = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+        if isinstance(path, InModel):
+            size = sum(x.nbytes for x in path.fields().values())
+        else:
+            size = sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
         rows.append(LayerReport(name, legacy.m, legacy.n, legacy.k, density, size, None))
-    layouts = {"legacy" if path.is_dir() else "compressed" for path in found.values()}
+    layouts = {"legacy" if isinstance(path, Path) and path.is_dir() else "compressed" for path in found.values()}
     return Contents({"kind": f"factors in the {' and '.join(sorted(layouts))} layout"}, rows, found)
 
 
 def inspect_path(path: Path) -> Contents:
     if path.suffix == ".onnx" and path.is_file():
         return _onnx(path)
-    if path.is_dir() and not (path / "config.json").exists():
+    if path.is_dir() and (has_weights(path) or not (path / "config.json").exists()):
         return _onnx(path / MODEL) if (path / MODEL).exists() else _factors(path)
+    if path.is_file() and (path.suffix == ".safetensors" or not is_artifact(read_pickle(path))):
+        return _factors(path)
     model = load(path)
     if not isinstance(model, SamebitsForCausalLM):
         model = nn.ModuleDict({"layer": model})

@@ -18,10 +18,12 @@ from ..convert.conversion import locate_factors
 from ..convert.hf import build_model, load_model
 from ..convert.layers import LayerReport
 from ..convert.onnx import export_onnx, find_difference, onnx_path
+from ..convert.streaming import stream_model
 from ..sparse_ops import BadInput, Damaged, Reference
 from ..sparse_ops.ranks import Ranks, join_ranks
 from . import inputs
 from .hashes import get_hash
+from .memory import release_memory
 from .parting import Parting, find_parting
 from .quality import Agreement, agreement, stock_model
 from .receipts import Receipt
@@ -95,9 +97,14 @@ class Verdict:
                 self.runs.append(Run(runner.name, runner.device, kernel, digest, time.perf_counter() - start))
                 self._judge(model, runner, ids, logits, digest)
 
-    def run_onnx(self, model: SamebitsForCausalLM, ids: Tensor, onnx: str | Path | None, status: Status) -> None:
-        """Without `onnx` it exports to a temporary folder."""
-        exported = None if onnx is None else onnx_path(onnx)
+    def run_onnx(
+        self, checkpoint: str | Path, ranks: Ranks, ids: Tensor, onnx: str | Path | None, status: Status
+    ) -> None:
+        """Without `onnx` it exports to a temporary folder, unless the model needed several ranks."""
+        if ranks.rank or (ranks.size > 1 and onnx is None):
+            return
+        release_memory()  # the caller's model, to make room for ONNX Runtime's
+        model, exported = stream_model(checkpoint), None if onnx is None else onnx_path(onnx)
         with ExitStack() as temporary:
             status("exporting to ONNX" if exported is None else "comparing the ONNX file with the checkpoint")
             if exported is None:
@@ -118,13 +125,6 @@ def open_checkpoint(
         return Verdict(ranks.size, problems=[str(error)]), None
     layers, reproducer = summarise_layers(model, Path(checkpoint)), reproducer if ranks.rank == 0 else None
     return Verdict(ranks.size, get_hash(model), layers=layers, reproducer=reproducer), model
-
-
-def whole_model(model: SamebitsForCausalLM, checkpoint: str | Path, wanted: bool) -> SamebitsForCausalLM | None:
-    """For the runs that cannot be split. A split model may be too large for them, so they must be `wanted`."""
-    if model.ranks.size == 1:
-        return model
-    return load_model(checkpoint) if wanted and model.ranks.rank == 0 else None
 
 
 def layer_hashes(model: SamebitsForCausalLM, ids: Tensor) -> dict[str, str]:
@@ -199,10 +199,12 @@ def verify_checkpoint(
     verdict.add_runs(model, torch_runners(model, devices), ids, status)
     status("hashing each layer")
     layers = layer_hashes(model, ids) if ranks.from_first(lambda: with_receipt) else {}
-    if (whole := whole_model(model, checkpoint, wanted=onnx is not None or base is not None)) is not None:
-        verdict.run_onnx(whole, ids, onnx, status)
-        if base is not None:
-            _check_sources(verdict, whole, base, tensors_path, ids, status)
+    if base is not None:
+        whole = model if ranks.size == 1 else load_model(checkpoint)
+        _check_sources(verdict, whole, base, tensors_path, ids, status)
+        del whole
+    del model
+    verdict.run_onnx(checkpoint, ranks, ids, onnx, status)
     if expect is not None and verdict.output_hash != expect.strip().lower():
         verdict.problems.append(f"the output hash is not the expected '{expect}'")
     if with_receipt and verdict.ok:

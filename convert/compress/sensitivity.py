@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from ..config import block_shapes
+from ..pickles import write_pickle
 from .blocks import FloatModel, batches, watching
 
 
@@ -35,7 +36,7 @@ def second_moments(
         hidden = model.embed(ids)
         for index in range(depth):
             if index >= min(blocks):
-                torch.save(hidden, Path(folder, str(index)))
+                write_pickle(Path(folder, str(index)), hidden)
             block = model.block(index)
             hidden = [model.run(block, x) for x in hidden]
             advance((index + 1) / work)

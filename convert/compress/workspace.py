@@ -10,7 +10,7 @@ import torch
 
 from ...sparse_ops import BadInput
 from ..legacy import read_factors, write_factors
-from ..pickles import read_pickle
+from ..pickles import read_pickle, write_pickle
 from ..staging import staged_file, staged_folder
 from .fitting import Factors
 
@@ -44,8 +44,8 @@ class Workspace:
     def kept(self, name: str, compute: Callable[[], Any]) -> Any:
         if self.saved(name) is None:
             value = compute()
-            with staged_file(self.folder / name, overwrite=False) as path, path.open("wb") as stream:
-                torch.save(value, stream)
+            with staged_file(self.folder / name, overwrite=False) as path:
+                write_pickle(path, value)
         return self.saved(name)
 
     def has_block(self, index: int) -> bool:

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 
 from ...sparse_ops import BadInput
 from ...sparse_ops.devices import find_device
@@ -15,6 +14,7 @@ from ..assemble import tensors_of
 from ..base import BaseModel
 from ..checkpoint import stored_config
 from ..conversion import locate_factors
+from ..hub import parse_generation_config
 from ..layers import convert_layers
 from ..legacy import layer_name
 from .model import SamebitsForCausalLM
@@ -25,7 +25,7 @@ def _load_file(path: Path) -> Any:
     with about(path):
         if content["samebits"] == "layer":
             return artifacts.layer_from(content)
-        generation = content["generation_config"] and GenerationConfig.from_dict(content["generation_config"])
+        generation = content["generation_config"] and parse_generation_config(content["generation_config"], path)
         return SamebitsForCausalLM(stored_config(content["config"]), content["tensors"], generation or None)
 
 

@@ -17,9 +17,10 @@ from ...sparse_ops.decoder import Decoder
 from ...sparse_ops.devices import find_device
 from ...sparse_ops.modules import Exact
 from ...sparse_ops.ranks import Ranks, join_ranks
+from ...sparse_ops.split import SplitMatrix
 from ...sparse_ops.stepper import Stepper
 from .. import checkpoint, hub
-from ..assemble import WHOLE, Splits, assemble, named_tensors
+from ..assemble import TakeMatrix, assemble, named_tensors, take_matrix
 from ..config import SamebitsConfig, check_context, head_shape
 from ..shares import read_share
 from .caches import FloatCache, QuantisedCache
@@ -91,14 +92,14 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         config: SamebitsConfig,
         tensors: dict[str, Tensor] | None = None,
         generation: GenerationConfig | None = None,
-        splits: Splits = WHOLE,
+        take: TakeMatrix = take_matrix,
     ) -> None:
         if tensors is None:
             raise BadInput("a samebits model cannot start from a config alone; use load(checkpoint)")
         config._attn_implementation = "eager"
         super().__init__(config)
-        self.model, self.lm_head = assemble(config, tensors, splits)
-        self.ranks = next((split.ranks for split in splits.values()), Ranks())
+        self.model, self.lm_head = assemble(config, tensors, take)
+        self.ranks = next((x.split.ranks for x in self.modules() if isinstance(x, SplitMatrix)), Ranks())
         self._stepper = Stepper()
         self.loss_type = "ForCausalLM"
         if generation is not None:
@@ -125,11 +126,11 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         config = ranks.together(partial(checkpoint.read_config, folder))
         if isinstance(options.get("config"), SamebitsConfig):
             config = options["config"]
-        tensors, splits = read_share(folder, ranks) if ranks.size > 1 else (checkpoint.read_tensors(folder), {})
+        tensors, take = read_share(folder, ranks) if ranks.size > 1 else (checkpoint.read_tensors(folder), take_matrix)
         generation = options.get("generation_config") or ranks.from_first(partial(hub.read_generation_config, folder))
         config.name_or_path, config.dtype = str(pretrained_model_name_or_path), torch.float32
         try:
-            model = ranks.together(partial(cls, config, tensors, generation, splits))
+            model = ranks.together(partial(cls, config, tensors, generation, take))
         except BadInput as error:
             raise Damaged(f"{folder}: it is damaged, or its config was changed: {error}") from error
         return model if device.type == "cpu" else model.to(device)

@@ -11,11 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..errors import BadInput
-
 RUN = 16
 LONGEST_STEP = 15  # so a run meets at most two blocks, and its sum fits int32
-MOST_RUNS = 2**27  # the kernels index values with int32
 
 
 def _bridged(kept: Tensor) -> Tensor:
@@ -58,8 +55,6 @@ class Runs(NamedTuple):
         """From dense int16 rows, a few at a time."""
         values, steps, starts, mask, runs = map(torch.cat, zip(*map(_chunk, chunks), strict=True))
         offsets = pad(runs.cumsum(0), (1, 0))
-        if len(steps) >= MOST_RUNS:
-            raise BadInput(f"a sparse matrix has {len(steps) * RUN:,} values; on a GPU it must have fewer than 2^31")
         made = cls(pad(values, (0, 1)), steps, starts, mask, offsets.int())
         if values.is_cuda:  # kernels read these before they wait for the kernel ahead of them
             torch.cuda.current_stream(values.device).synchronize()

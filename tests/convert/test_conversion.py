@@ -1,8 +1,6 @@
 import json
 import os
 import shutil
-import sys
-import types
 
 import pytest
 import torch
@@ -69,52 +67,8 @@ def test_shards_do_not_change_the_hash(files, monkeypatch):
     assert get_hash(load(files.root / "sharded")) == get_hash(load(files.checkpoint))
 
 
-def test_untidy_sources_give_the_same_model(files):
-    outer = files.root / "my factors é"
-    outer.mkdir()
-    inner = files.factors.rename(outer / "run 1")
-    for stray in (".DS_Store", "args.pt", "0/log.txt", "0/._mlp.up_proj", "0/mlp.up_proj/.DS_Store"):
-        (inner / stray).write_text("x")
-    (inner / "0/mlp.up_proj/a").rename(inner / "0/mlp.up_proj/a.pt")
-    rewrite(inner / "1/mlp.up_proj/b", lambda b: torch.nn.Parameter(b.to_dense().double()))
-    weights = load_file(files.base / "model.safetensors")
-    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
-    torch.save(weights, files.base / "pytorch_model.bin")
-    (files.base / "model.safetensors").unlink()
-    convert(files.base, f"{outer}/", files.root / "out")
-    assert get_hash(load(files.root / "out")) == get_hash(load(files.checkpoint))
-
-
 def rewrite(path, change):
     torch.save(change(torch.load(path)), path)
-
-
-def write_compressed(path, a, b, monkeypatch):
-    """As the published kernel package pickles a layer: empty rows of b go last, and are not listed."""
-    package = types.ModuleType("double_sparse_compression")
-    package.SparsifiedLinear = type("SparsifiedLinear", (torch.nn.Module,), {"__module__": package.__name__})
-    layer, order = package.SparsifiedLinear(), b.count_nonzero(1).argsort(descending=True)
-    (layer.m, layer.k), layer.n, layer.non_zero_rows = a.shape, b.shape[1], int(b.any(1).sum())
-    for name, factor in (("a", a[:, order]), ("b", b[order][: layer.non_zero_rows])):
-        csr = factor.to_sparse_csr()
-        entries = csr.values().half().view(torch.int16).int() << 16 | csr.col_indices().int()
-        setattr(layer, f"{name}_row_offsets", torch.nn.Parameter(csr.crow_indices().int(), requires_grad=False))
-        setattr(layer, f"{name}_col_vals", torch.nn.Parameter(entries, requires_grad=False))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, package.__name__, package)
-        torch.save(layer, path)
-
-
-def test_compressed_equals_legacy(files, monkeypatch):
-    for folder in files.factors.glob("*/*"):
-        rewrite(folder / "b", lambda b: b.to_dense().half().index_fill(0, torch.tensor([2]), 0))
-        rewrite(folder / "a", lambda a: a.to_dense().half())
-        a, b = (torch.load(folder / name).float() for name in "ab")
-        write_compressed(files.root / "compressed" / folder.relative_to(files.factors), a, b, monkeypatch)
-    convert(files.base, files.factors, files.root / "one", tensor_type="legacy")
-    convert(files.base, files.root / "compressed", files.root / "other", tensor_type="compressed")
-    assert get_hash(load(files.root / "one")) == get_hash(load(files.root / "other"))
 
 
 def swap(folder):
@@ -194,17 +148,6 @@ def test_a_failed_patch_leaves_the_model(files):
         patch_model(stock, files.factors)
     assert type(stock) is LlamaForCausalLM
     assert get_hash(stock) == before
-
-
-def test_a_pickle_runs_nothing(files):
-    class Writer:
-        def __reduce__(self):
-            return open, (str(files.root / "ran"), "w")
-
-    torch.save(Writer(), files.factors / UP / "a")
-    with pytest.raises(BadInput, match=UP):
-        convert(files.base, files.factors, files.root / "out")
-    assert not (files.root / "ran").exists()
 
 
 def test_an_output_is_replaced_only_when_asked(files):

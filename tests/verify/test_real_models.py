@@ -18,7 +18,7 @@ pytestmark = needs_shared
 TINY, SMOLLM = SHARED / "fixtures/tiny", "HuggingFaceTB/SmolLM2-135M"
 
 
-@pytest.mark.parametrize(("layout", "error"), [("legacy", 1e-3), ("compressed", 3e-3)])
+@pytest.mark.parametrize(("layout", "error"), [("legacy", 1e-3), ("compressed", 3e-3), ("whole-model.pt", 3e-3)])
 def test_the_tiny_fixtures(tmp_path, layout, error):
     convert(TINY / "tiny-llama", TINY / layout, tmp_path)
     expected = load_file(TINY / "expected.safetensors")

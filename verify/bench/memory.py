@@ -1,6 +1,5 @@
 """A model's size, and how its memory grows with the context."""
 
-import ctypes
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from torch import Tensor
 from ...convert import SamebitsForCausalLM
 from ...sparse_ops.modules import Linear
 from ..inputs import seeded_ids
+from ..memory import release_memory
 from .timing import clock
 
 
@@ -46,7 +46,7 @@ def _growth(call: Callable[[], Tensor], device: torch.device) -> tuple[int, floa
         before = torch.cuda.memory_allocated(device)
         seconds = clock(lambda: call().cpu())
         return torch.cuda.max_memory_allocated(device) - before, seconds
-    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed pages, unseen
+    release_memory()  # or the call would reuse freed pages, unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, seconds = _resident("VmRSS"), clock(call)
     return _resident("VmHWM") - before, seconds

@@ -1,6 +1,5 @@
 """Chooses what to time: a checkpoint, a folder of layers, or a named shape."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +13,7 @@ from ...convert.config import block_shapes, linear_shapes, parse_config
 from ...convert.synthetic import SHAPES, seeded_layer, seeded_model
 from ...sparse_ops import BadInput, Native
 from ...sparse_ops.modules import Linear
+from ..memory import memory_present
 from . import llama_cpp
 from .timing import memory_bandwidth, processor
 
@@ -33,7 +33,7 @@ def _check_memory(settings: dict[str, Any], peers: set[str]) -> None:
     config = parse_config(settings)
     weights = sum(m * n for m, n in linear_shapes(config).values()) + 2 * config.vocab_size * config.hidden_size
     needed = weights * (2 + 4 * ("transformers" in peers) + 2 * ("llama.cpp" in peers))
-    if needed > (present := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    if needed > (present := memory_present()):
         raise BadInput(
             f"the whole model and its peers need about {needed >> 30} GiB, and this machine has {present >> 30}; "
             "use --only layers, or fewer --peers"
