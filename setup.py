@@ -1,21 +1,13 @@
 """Builds the two native cores. Everything else is in setup.cfg."""
 
+import os
 from glob import glob
+from pathlib import Path
 
 from setuptools import Extension, setup
 
 # These follow the user's CXXFLAGS, so they win: a fused or reordered float operation changes the bits.
-FLAGS = [
-    "-std=c++17",
-    "-O3",
-    "-g0",
-    "-fno-fast-math",
-    "-ffp-contract=off",
-    "-fno-math-errno",
-    "-fwrapv",
-    "-fopenmp",
-    "-fvisibility=hidden",
-]
+FLAGS = Path("sparse_ops/compiler-flags").read_text().split()
 
 
 def core(name: str, folder: str) -> Extension:
@@ -23,7 +15,7 @@ def core(name: str, folder: str) -> Extension:
         name,
         sources=sorted(glob(f"{folder}/*.cpp")),
         depends=sorted(glob(f"{folder}/*.h")),
-        extra_compile_args=FLAGS,
+        extra_compile_args=FLAGS if "-fsanitize" in os.environ.get("CXXFLAGS", "") else [*FLAGS, "-g0"],
         extra_link_args=["-fopenmp"],
         py_limited_api=True,
     )

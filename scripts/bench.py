@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes = "smollm2-135m, llama-3.2-1b or llama-2-7b"
     parser.add_argument("subject", metavar="CKPT|SHAPE", help=f"a checkpoint, a --save_per_layer folder, {shapes}")
-    option(parser, "only", choices=("layers", "model"), help="default: both")
+    option(parser, "only", choices=("layers", "model", "onnx"), help="default: layers and model")
     option(parser, "sparsity", type=float, default=0.5, help="of a named shape; 0 for no factors (default: 0.5)")
     option(parser, "bits", type=int, choices=(16, 8), default=16, help="of a named shape (default: 16)")
     option(parser, "tokens", type=positive, nargs="+", default=[1, 4, 16, 256], help="for layers (default: 1 4 16 256)")
@@ -66,24 +66,30 @@ def run(args: argparse.Namespace) -> int:
         return bench_general.run(args)
     import torch
 
+    from samebits.sparse_ops import BadInput
     from samebits.sparse_ops.devices import find_device
-    from samebits.verify.bench import files, layers, models, suite
+    from samebits.verify.bench import files, layers, models, runtime, suite
 
     torch.set_num_threads(args.threads or torch.get_num_threads())
     if (device := find_device(args.device)).type == "cuda":
+        if args.only == "onnx":
+            raise BadInput("ONNX Runtime is timed on the cpu only")
         torch.cuda.set_device(device)
     subject, peers = suite.Subject(args.subject, args.sparsity, args.bits), suite.choose_peers(args.peers, device)
     with ExitStack() as stack:
         output, plot = staged_outputs(stack, args.overwrite, args.output, args.plot)
         with status() as say:
             machine, model, timings = suite.machine(device), None, []
-            if args.only == "model" or args.contexts or (args.only is None and subject.is_whole_model):
+            if args.only in ("model", "onnx") or args.contexts or (args.only is None and subject.is_whole_model):
                 model = subject.model(peers).to(device)
-            if args.only != "model":
+            if args.only in (None, "layers"):
                 for timing in layers.time_layers(subject.layers(), args.tokens, args.rounds, device):
                     say(f"timed {timing.work} with {timing.tokens} tokens")
                     timings.append(timing)
-            if model is not None and args.only != "layers":
+            if model is not None and args.only == "onnx":
+                say("exporting, and timing ONNX Runtime")
+                timings += runtime.time_runtime(model, args.prompt_tokens, args.rounds)
+            elif model is not None and args.only != "layers":
                 say("timing the whole model")
                 timings += models.time_model(model, args.prompt_tokens, args.rounds, peers)
         print(
@@ -92,7 +98,8 @@ def run(args: argparse.Namespace) -> int:
             )
         )
         print_table(["work", ">tokens", "runner", ">ms", ">tokens/s", ">GB/s", "speed-up"], map(_row, timings))
-        if model is not None and args.peers is None and device.type == "cpu" and "llama.cpp" not in peers:
+        timed_model = model is not None and args.only in (None, "model")
+        if timed_model and args.peers is None and device.type == "cpu" and "llama.cpp" not in peers:
             print("llama.cpp was not timed: it needs llama-cpp-python and gguf")
         memory = _memory(model, args.contexts) if model is not None and args.contexts else None
         if output and output.suffix == ".csv":

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LlamaForCausalLM, StaticCache
+from transformers import AutoModelForCausalLM, StaticCache
 
 from ...convert import SamebitsForCausalLM
 from ...convert.config import stock_config
@@ -32,11 +32,11 @@ def _through_generate(model: Any, ids: Tensor) -> tuple[float, float]:
 
 
 @torch.no_grad()
-def _stock(model: SamebitsForCausalLM) -> LlamaForCausalLM:
+def stock_twin(model: SamebitsForCausalLM) -> Any:
     """The same shape, with filler for weights."""
     config, dtype = stock_config(model.config), torch.float16 if model.device.type == "cuda" else torch.float32
     with torch.device("meta"):
-        stock = LlamaForCausalLM(config)
+        stock = AutoModelForCausalLM.from_config(config)
     stock.model.rotary_emb = type(stock.model.rotary_emb)(config).to(model.device)
     for module in stock.modules():
         for name, old in list(module.named_parameters(recurse=False)):
@@ -48,7 +48,7 @@ def _stock(model: SamebitsForCausalLM) -> LlamaForCausalLM:
 
 
 @torch.no_grad()
-def _graphed(stock: LlamaForCausalLM, ids: Tensor) -> Measure:
+def _graphed(stock: Any, ids: Tensor) -> Measure:
     """Stock `generate` on a GPU waits for Python. This replays its step from a graph, in a bare greedy loop."""
     cache, token = StaticCache(stock.config, ids.shape[1] + NEW_TOKENS + 2), ids[:, :1].clone()
     mask = torch.ones(1, 1, 1, ids.shape[1] + NEW_TOKENS + 2, dtype=torch.bool, device=ids.device)
@@ -87,7 +87,7 @@ def time_model(model: SamebitsForCausalLM, prompt_tokens: int, rounds: int, peer
     )
     contestants: dict[str, tuple[Measure, int]] = {OURS: (partial(_through_generate, model, ids), _read_bytes(model))}
     if "transformers" in peers:
-        stock = _stock(model)
+        stock = stock_twin(model)
         name = f"transformers {str(stock.dtype).removeprefix('torch.')}"
         contestants[name] = partial(_through_generate, stock, ids), _read_bytes(stock)
         if model.device.type == "cuda":

@@ -20,7 +20,7 @@ from samebits.verify.runners import model_logits
 from samebits.verify.selftest import hash_calls, operation_cases, small_model
 
 NATIVE = ROOT / "sparse_ops" / "native"
-FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fopenmp", f"-I{NATIVE}"]
+FLAGS = [f"@{NATIVE.parent}/compiler-flags", f"-I{NATIVE}"]
 
 
 class Remote(Native):
@@ -48,11 +48,11 @@ def require(*programs):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{missing[0]} is not installed")
 
 
-def build(folder, compiler, *flags):
+def build(folder, compiler):
     sources = [Path(__file__).with_name("serve.cpp"), *(x for x in NATIVE.glob("*.cpp") if x.name != "module.cpp")]
 
     def run(*arguments):
-        subprocess.run([compiler, *FLAGS, *flags, *arguments], cwd=folder, check=True)
+        subprocess.run([compiler, *FLAGS, *arguments], cwd=folder, check=True)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda source: run("-c", source), sources))
@@ -73,7 +73,7 @@ def check_pinned(*command):
 
 def test_neon(tmp_path):
     require("aarch64-linux-gnu-g++", "qemu-aarch64")
-    program = build(tmp_path, "aarch64-linux-gnu-g++", "-O3")
+    program = build(tmp_path, "aarch64-linux-gnu-g++")
     for isa in ("neon", "portable"):
         check_pinned("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program, isa)
 
@@ -81,6 +81,6 @@ def test_neon(tmp_path):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it builds for x86-64 with the machine's compiler")
 def test_older_x86(tmp_path):
     require("g++", "qemu-x86_64")
-    program = build(tmp_path, "g++", "-O3")
+    program = build(tmp_path, "g++")
     check_pinned("qemu-x86_64", "-cpu", "Nehalem", program, "portable")
     check_pinned("qemu-x86_64", "-cpu", "Haswell", program, "avx2")
