@@ -7,7 +7,16 @@ from dataclasses import fields
 from datetime import timedelta
 from pathlib import Path
 
-from samebits.scripts.cli import DIFFERENT, OK, console, option, overwrite_option, positive, staged_outputs
+from samebits.scripts.cli import (
+    DIFFERENT,
+    OK,
+    console,
+    device_option,
+    option,
+    overwrite_option,
+    positive,
+    staged_outputs,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(parser, "context", type=positive, metavar="N", help="tokens in a sequence (default: 256)")
     option(parser, "clip", type=float, metavar="NORM", help="the largest gradient norm (default: 1)")
     option(parser, "dropout", type=float, metavar="P", help="of attention's probabilities (default: 0)")
-    option(parser, "device", default="cpu", help="cpu (the default), cuda or cuda:N")
+    device_option(parser)
     option(parser, "save_every", type=positive, default=10, metavar="N", help="steps between saves (default: 10)")
     option(parser, "receipt", type=Path, metavar="FILE", help="also write the receipt here")
     option(parser, "replay", type=Path, metavar="FILE", help="take the settings from a receipt, and check each step")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...sparse_ops import BadInput, arithmetic
+from ...sparse_ops.devices import find_device
 from ...sparse_ops.errors import about
 from ...sparse_ops.general.kernels import check_subnormals
 from ..assemble import named_tensors
@@ -47,13 +48,6 @@ def _teacher(base_model: str | Path, student: SamebitsForCausalLM, settings: Set
         raise BadInput(f"{base_model} has another vocabulary than the checkpoint")
     check_context(base.config, settings.context)
     return build_model(base, None)
-
-
-def _device(name: str) -> torch.device:
-    try:
-        return torch.zeros(1, dtype=torch.float64, device=name).cpu().to(name).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise BadInput(f"the device '{name}' cannot be used: {str(error).splitlines()[0]}") from error
 
 
 def _save_state(work: Workspace, trainer: Trainer, record: TrainingReceipt) -> None:
@@ -105,7 +99,7 @@ def finetune(
     settings, work = settings or (replay.settings if replay else Settings()), Workspace(Path(output))
     check_target(Path(output), overwrite)
     check_subnormals()
-    where, model, tokenizer = _device(device), load_model(checkpoint), load_tokenizer(Path(checkpoint))
+    where, model, tokenizer = find_device(device), load_model(checkpoint), load_tokenizer(Path(checkpoint))
     ids = _token_ids(tokenizer, Path(text), model, settings)
     teacher = None if base_model is None else _teacher(base_model, model, settings)
     teacher_hash = None if teacher is None else tensors_digest(named_tensors(teacher))
