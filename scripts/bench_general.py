@@ -28,6 +28,8 @@ def run(args: argparse.Namespace) -> int:
     from samebits.verify.bench import general, suite
     from samebits.verify.bench.timing import OURS
 
+    if args.device != "cpu":
+        raise BadInput("general models are timed on the cpu only")
     if args.plot or args.only or args.contexts or args.peers or (args.output and args.output.suffix != ".json"):
         raise BadInput("general models take --models, --batch, --length, --rounds, --threads and a .json --output")
     torch.set_num_threads(args.threads or torch.get_num_threads())
@@ -35,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     with ExitStack() as stack:
         (output,), found = staged_outputs(stack, args.overwrite, args.output), []
         with status() as say, TemporaryDirectory(prefix="samebits-") as scratch:
-            machine = suite.machine()
+            machine = suite.machine(torch.device("cpu"))
             for name in names:
                 say(f"timing {name}")
                 found.append(general.compare(name, args.batch, args.length, args.rounds, Path(scratch)))

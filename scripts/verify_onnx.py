@@ -48,9 +48,7 @@ def run(args: argparse.Namespace, print_verdict: Callable[[Any], None]) -> int:
     else:
         print_verdict(verdict)
         if verdict.runtime_error is not None:
-            print(
-                f"stock ONNX Runtime is {verdict.runtime_error:.1e} away (norm of the error over norm of the outputs)"
-            )
+            print(f"ONNX Runtime is {verdict.runtime_error:.1e} away (norm of the error over norm of the outputs)")
         elif verdict.runtime_note:
             print(verdict.runtime_note)
         if args.replay and verdict.ok:

@@ -15,8 +15,9 @@ from torch import Tensor
 from ..convert.hub import read_json
 from ..convert.onnx.importing import OnnxModule, from_onnx, model_file
 from ..convert.onnx.recognition import is_our_export
-from ..sparse_ops import BadInput, Native, Reference, instruction_sets, set_determinism, use_backend
+from ..sparse_ops import BadInput, Native, Reference, instruction_sets, use_backend
 from ..sparse_ops.general import arithmetic
+from ..sparse_ops.general.randomness import restart_stream
 from ..sparse_ops.ranks import Ranks
 from .feeds import read_feeds, seeded_feeds
 from .hashes import get_hash
@@ -79,7 +80,7 @@ class Way(NamedTuple):
         return f"{self.backend.isa} ×{self.threads}" if isinstance(self.backend, Native) else "float64 torch.matmul"
 
     def run(self, module: OnnxModule, feeds: Feeds) -> tuple[Tensor, ...]:
-        set_determinism(0)  # for a Dropout in training mode
+        restart_stream(0)  # for a Dropout in training mode
         with use_backend(self.backend), threads(self.threads), torch.no_grad():
             outputs = module.to(self.device).run({name: x.to(self.device) for name, x in feeds.items()})
         return tuple(y.cpu() for y in outputs)
@@ -106,10 +107,12 @@ def ways(devices: Sequence[str]) -> Iterator[Way]:
             yield Way("native, other threads", device, Native(), 3 if usual == 1 else 1)
 
 
-def runtime_session(path: Path) -> Callable[[Feeds], list[Tensor]]:
+def runtime_session(path: Path, optimised: bool = True) -> Callable[[Feeds], list[Tensor]]:
     """Stock ONNX Runtime, on as many threads as torch has."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda feeds: [torch.from_numpy(y) for y in session.run(None, {k: x.numpy() for k, x in feeds.items()})]
 
@@ -169,7 +172,8 @@ class _Subject:
         """It must give our own export's bytes. Any other model it computes in ordinary floating point."""
         start = time.perf_counter()
         try:
-            stock = runtime_session(self.path)(self.feeds)
+            # Its rewrites move an 8-bit model's outputs by a tenth, which would look like our error.
+            stock = runtime_session(self.path, optimised=self.is_ours)(self.feeds)
             verdict.runtime_error = distance(ours, stock)
         except Exception as error:  # its errors have no common base class
             verdict.runtime_note = f"ONNX Runtime could not run it: {' '.join(str(error).split())}"

@@ -139,7 +139,9 @@ def make_reproducible(
             )
         except torch.onnx.OnnxExporterError as error:
             cause = (str(error.__cause__ or error).strip().splitlines() or [""])[0]
-            raise BadInput(f"torch cannot export this {type(module).__name__}: {cause}") from error
+            fused = getattr(getattr(module, "config", None), "_attn_implementation", None) not in (None, "eager")
+            hint = ' Try loading it with attn_implementation="eager".' if fused else ""
+            raise BadInput(f"torch cannot export this {type(module).__name__}: {cause}{hint}") from error
         assert program is not None
         if odd := [x for x in results[-1][0] if not isinstance(x, type(...) | int | float | str | None)]:
             raise BadInput(f"the module returns a {type(odd[0]).__name__}, which torch cannot take apart into tensors")

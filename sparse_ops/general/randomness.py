@@ -19,15 +19,19 @@ CHUNK = 2**18  # draws at a time, so that their temporaries stay in the cache
 _draws = (f"0/{count}" for count in itertools.count())
 
 
+def restart_stream(seed: int) -> None:
+    global _draws
+    _draws = (f"{seed}/{count}" for count in itertools.count())
+
+
 def set_determinism(seed: int) -> None:
     """Restarts the stream that `dropout` and an unseeded `stable_randn` draw from.
 
     It also seeds Python, NumPy and torch, whose numbers then repeat on one machine, but not between machines.
     """
-    global _draws
-    if type(seed) is not int:
+    if not isinstance(seed, int | np.integer):
         raise BadInput(f"the seed is {seed!r}; it must be an integer")
-    _draws = (f"{seed}/{count}" for count in itertools.count())
+    restart_stream(seed := int(seed))
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed % 2**64)

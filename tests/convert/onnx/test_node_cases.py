@@ -5,17 +5,20 @@ import re
 import onnx
 import torch
 from onnx_models import as_tensor, node_cases, run_case
+from packaging.version import Version
 
 from samebits.convert.onnx.operators import OPERATORS
 from samebits.sparse_ops import BadInput
 
-EXECUTED = {"1.24": 1499}  # of 2,228; other releases have other cases
+EXECUTED = {"1.23": 1313, "1.24": 1499}  # other releases have other cases
 # These spell an operator out as nodes, but expect more than those nodes' own types can hold.
 TOLERANCES = {
     "logsoftmax_small_log_probability_float16_.*expanded": {"atol": 2**-11},  # log(1 + 9e-5) in float16
     "logsoftmax_small_log_probability_float32_.*expanded": {"atol": 2**-24},
     "attention_4d_causal_fp16_expanded": {"rtol": 2**-9},
 }
+# Before 1.24 these expected the corners not to be aligned.
+OUTDATED = "resize_downsample_scales_.*_align_corners" if Version(onnx.__version__) < Version("1.24") else "^$"
 
 
 def check(case, module):
@@ -33,7 +36,7 @@ def test_every_case_that_loads_passes():
         try:
             check(case, module)
         except (AssertionError, BadInput) as error:
-            failures.append(f"{case.name}: {error}")
+            failures += [] if re.search(OUTDATED, case.name) else [f"{case.name}: {error}"]
     print(f"{(executed := len(node_cases()))} node cases were executed")
     assert failures == []
     assert executed == EXECUTED.get(onnx.__version__.rpartition(".")[0], max(executed, 1300))
