@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Collection
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from ..sparse_ops import BadInput, DoubleSparseLegacy

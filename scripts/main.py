@@ -22,7 +22,7 @@ from samebits.scripts.cli import run_command
 COMMANDS = (compress, convert, export, verify, generate, eval, finetune, bench, inspect_files, selftest, demo)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     epilog = "Exit status: 0 success, 1 hashes differ, 2 bad input, 3 a fault in samebits."
     parser = argparse.ArgumentParser(prog="samebits", description=__doc__, epilog=epilog)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -32,7 +32,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         command.add_arguments(own)
         own.set_defaults(run=command.run)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
     return run_command(args.run, args)
 
 

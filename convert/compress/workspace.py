@@ -6,8 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ...sparse_ops import BadInput
 from ..legacy import read_factors, write_factors
 from ..pickles import read_pickle, write_pickle
