@@ -63,7 +63,7 @@ def ops(x: Value) -> Backend:
 
 @cache
 def gpu_backend(device: torch.device) -> Backend:
-    if problem := gpu_problem(find_device(device).index):
+    if problem := gpu_problem(find_device(device)):
         raise BadInput(f"{device}: {problem}; `with use_backend(Reference()):` runs there, slowly")
     from .gpu.eager import Triton
 

@@ -204,7 +204,7 @@ def verify_onnx(
             "pass the receipt's --inputs" if inputs is None else "the receipt's inputs are seeded, not a file"
         )
     seeded = (replay and replay.seeded) or {"seed": seed, "tokens": tokens or SEEDED_TOKENS}
-    devices = choose_devices(devices, Ranks())
+    devices = choose_devices(devices, Ranks(), need_kernels=False)
     status("loading")
     subject = _Subject(model_file(path), None if inputs is None else Path(inputs), seeded["tokens"], seeded["seed"])
     verdict = GraphVerdict(model_hash=get_hash(subject.module), input_hash=subject.input_hash)

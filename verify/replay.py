@@ -12,6 +12,7 @@ from torch import Tensor
 from ..convert import SamebitsForCausalLM
 from ..convert.hub import read_tokenizer
 from ..sparse_ops import BadInput, Sampler, use_backend
+from ..sparse_ops.devices import has_kernels
 from ..sparse_ops.ranks import Ranks, join_ranks
 from .generation import prompt_ids
 from .hashes import get_hash
@@ -87,7 +88,7 @@ def replay_receipt(
         verdict.add_runs(model, torch_runners(model, devices), ids, status)
         layers = layer_hashes(model, ids)
     else:
-        for device in devices:
+        for device in filter(has_kernels, devices):
             layers, cause = _check_generation(verdict, model, device, receipt, tokenizer)
             if cause or (verdict.output_hash, layers) != (receipt.output_hash, receipt.layers):
                 break

@@ -19,7 +19,7 @@ from ..convert import SamebitsForCausalLM
 from ..convert.onnx.emitter import build_onnx
 from ..sparse_ops import BadInput, Native, Reference, SciPy, instruction_sets, use_backend
 from ..sparse_ops.backend import Backend, gpu_backend
-from ..sparse_ops.devices import devices_present, find_device
+from ..sparse_ops.devices import devices_present, find_device, gpu_problem, has_kernels
 from ..sparse_ops.ranks import Ranks
 from .memory import memory_present
 from .tracing import Trace, tracing
@@ -47,14 +47,22 @@ def threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def choose_devices(asked: Sequence[str] | None, ranks: Ranks) -> list[str]:
+def choose_devices(asked: Sequence[str] | None, ranks: Ranks, need_kernels: bool = True) -> list[str]:
     """By default all that are present; among several ranks, the CPU and, if each rank has one, its own GPU."""
     if asked is None and ranks.size > 1:
-        own_gpu = all(ranks.from_each(lambda: int(os.environ.get("LOCAL_RANK", 0)) < torch.cuda.device_count()))
+        own = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+        own_gpu = all(ranks.from_each(lambda: own in devices_present() and has_kernels(own)))
         asked = ["cpu", "cuda"] if own_gpu else ["cpu"]
     if asked is not None and not asked:
         raise BadInput("no device was given")
-    return ranks.together(lambda: sorted({str(find_device(name)) for name in asked or devices_present()}))
+
+    def find(name: str) -> str:
+        device = find_device(name)
+        if asked and need_kernels and device.type == "cuda" and (problem := gpu_problem(device)):
+            raise BadInput(f"{device}: {problem}")
+        return str(device)
+
+    return ranks.together(lambda: sorted(set(map(find, asked or devices_present()))))
 
 
 def _steps(ids: Tensor, cached: bool) -> list[Tensor]:
@@ -129,6 +137,8 @@ def reference_runner(model: SamebitsForCausalLM, device: str = "cpu", name: str 
 
 
 def _kernel_runs(model: SamebitsForCausalLM, device: str) -> dict[str, Run]:
+    if not has_kernels(device):
+        return {}
     if device != "cpu":
         return {"Triton": partial(_triton, model), "Triton, cached decoding": partial(_triton, model, cached=True)}
     ours = instruction_sets()

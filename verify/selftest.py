@@ -16,7 +16,7 @@ from ..convert.rope import make_rotary
 from ..convert.synthetic import SHAPES, seeded_model
 from ..sparse_ops import BadInput, Native, Reference, Sampler, SciPy, instruction_sets, seeded
 from ..sparse_ops.backend import Backend
-from ..sparse_ops.devices import devices_present
+from ..sparse_ops.devices import devices_present, has_kernels
 from ..sparse_ops.packed import Packed
 from .hashes import get_hash
 from .inputs import seeded_ids
@@ -113,7 +113,8 @@ def run_selftest() -> Iterator[Check]:
     }
     backends |= {f"native {isa}": partial(hash_calls, backend=Native(isa)) for isa in instruction_sets()}
     backends["SciPy CSR"] = partial(hash_calls, backend=SciPy())
-    backends |= {f"Triton on {x}": partial(hash_calls, backend=fast_backend(x)[0], device=x) for x in devices[1:]}
+    gpus = filter(has_kernels, devices[1:])
+    backends |= {f"Triton on {x}": partial(hash_calls, backend=fast_backend(x)[0], device=x) for x in gpus}
     if interpreter:
         backends[INTERPRETER] = partial(hash_calls, backend=interpreter)
     for case, calls in operation_cases().items():

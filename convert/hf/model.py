@@ -191,6 +191,9 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         if cache is None and not torch.compiler.is_compiling():
             cache = self.new_cache()
         if isinstance(cache, QuantisedCache):
+            shape = (cache.store.head_dim, cache.store.kv_heads)
+            if shape != head_shape(self.config) or len(cache.layers) < len(self.model.layers):
+                raise BadInput("the cache was made by a model of another shape")
             return self._stepper(self.model, self.lm_head, tokens, positions, mask, cache.store, keep)
         if isinstance(cache, QuantizedCache):
             raise BadInput("transformers' quantized cache would change the bits; the default cache is already int16")

@@ -239,22 +239,37 @@ def _mix(
     tl.store(y + _query_places(head, row, rows, group, kv_heads) * DIM + dim, result, (row < rows) & (dim < DIM))
 
 
-def describe(cache: KVCache) -> Tensor:
-    return torch.tensor(
-        [cache.length, cache.capacity, cache.integers.data_ptr(), cache.scales.data_ptr()], device="cpu"
-    )
+@triton.jit(do_not_specialize=["length", "capacity"])
+def _describe(
+    state: tl.tensor,
+    length: tl.tensor,
+    capacity: tl.tensor,
+    integers: tl.tensor,
+    scales: tl.tensor,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A kernel, because a caller's own CUDA graph could not replay a copy from a temporary on the host."""
+    await_turn(OVERLAP)
+    tl.store(state, length)
+    tl.store(state + 1, capacity)
+    tl.store(state + 2, integers.to(tl.int64))
+    tl.store(state + 3, scales.to(tl.int64))
 
 
 class DeviceCache(NamedTuple):
     """A `KVCache` as the kernels find it. `mask` may run past the last key."""
 
-    state: Tensor  # `describe`, on the device
+    state: Tensor  # int64: its length, its capacity, and the addresses of its integers and scales
     kv_heads: int
     head_dim: int
 
     @classmethod
     def of(cls, cache: KVCache) -> Self:
-        return cls(describe(cache).to(cache.scales.device, non_blocking=True), cache.kv_heads, cache.head_dim)
+        return cls(cache.scales.new_empty(4, dtype=torch.int64), cache.kv_heads, cache.head_dim).pointed_at(cache)
+
+    def pointed_at(self, cache: KVCache) -> Self:
+        launch(_describe, (1,), self.state, cache.length, cache.capacity, cache.integers, cache.scales, num_warps=1)
+        return self
 
     @property
     def _wide(self) -> int:
@@ -281,7 +296,7 @@ class DeviceCache(NamedTuple):
         shared = (self.state, layer * heads, skip, rows, group, self.kv_heads, stride)
         few = rows <= 16
 
-        tile = 16 if few else 64
+        tile = 16 if few or dim > 128 else 64
         grid = (heads * triton.cdiv(rows, tile), triton.cdiv(keys, 64))
         launch(_scores, grid, scores, q, *shared, DIM=dim, WIDE=self._wide, ROWS=tile, KEYS=64, num_warps=8)
         tile, chunk = (1, 2048) if few else (16, 128)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..backend import use_backend
 from ..cache import KVCache
-from .attention import DeviceCache, describe
+from ..errors import BadInput
+from .attention import DeviceCache
 from .eager import Triton
 
 Forward = Callable[[Tensor, Tensor, Tensor, DeviceCache], Tensor]  # embeddings, positions, mask and cache to logits
@@ -32,7 +33,7 @@ class _Graph:
         self.x.copy_(x)
         self.positions.copy_(positions)
         self.mask[:, : mask.shape[1]] = mask if mask.dtype == torch.int64 else mask.bool()
-        self.cache.state.copy_(describe(cache), non_blocking=True)
+        self.cache.pointed_at(cache)
 
     def capture(self, forward: Forward) -> None:
         inputs, stream = (self.x, self.positions, self.mask, self.cache), torch.cuda.Stream()
@@ -50,6 +51,8 @@ class Graphs:
         self._graphs: dict[tuple[int, ...], _Graph] = {}
 
     def __call__(self, backend: Triton, x: Tensor, positions: Tensor, mask: Tensor, cache: KVCache) -> Tensor:
+        if cache.scales.device != x.device:  # the kernels see only its address
+            raise BadInput(f"the cache is on {cache.scales.device}, but the model is on {x.device}")
         keys = FEWEST_KEYS
         while keys < mask.shape[1]:
             keys *= 4
@@ -62,7 +65,6 @@ class Graphs:
                 graph.capture(self._forward)
             self._graphs[key] = graph
             if len(self._graphs) > KEPT_GRAPHS:
-                torch.cuda.synchronize()
                 del self._graphs[next(iter(self._graphs))]
             graph.graph.replay()
             backend.note(*graph.backend.kernels_used, "CUDA graph")

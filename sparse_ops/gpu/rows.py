@@ -8,7 +8,7 @@ from ..packed import Packed
 from .launch import await_turn, launch, prefetch
 from .runs import Runs
 from .scalars import BLOCK, gain_of, largest_block, magnitude, nearest, scale_of
-from .vectors import dense_integers, quantise
+from .vectors import GROUP, multipliers_at, quantise
 
 FUSED_WIDTH = 16384  # up to here each program quantises the input for itself, which saves a launch
 THREADS = 512
@@ -130,14 +130,18 @@ def _dense(
 ) -> None:
     token = tl.program_id(0) % tokens  # neighbours in time, so that the second finds the weights in the cache
     rows = (tl.program_id(0) // tokens).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    sums = tl.zeros((ROWS, BLOCKS * BLOCK // 8), tl.int64)
+    OWN: tl.constexpr = 8 if multipliers is None else GROUP  # columns in one thread's 16 bytes
+    sums = tl.zeros((ROWS, BLOCKS * BLOCK // OWN), tl.int64)
     await_turn(OVERLAP)
     for first in range(0, n, BLOCKS * BLOCK):
         columns = first + tl.arange(0, BLOCKS * BLOCK)[None, :]
-        inside = (rows < m)[:, None] & (columns < n)
-        weights = dense_integers(values, multipliers, rows[:, None], columns, n, inside)
+        weights = tl.load(values + rows[:, None] * n + columns, (rows < m)[:, None] & (columns < n), 0).to(tl.int32)
         products = weights * tl.load(x + token * n + columns, columns < n, 0).to(tl.int32)
-        sums += tl.sum(products.reshape(ROWS, BLOCKS * BLOCK // 8, 8), 2)
+        parts = tl.sum(products.reshape(ROWS, BLOCKS * BLOCK // OWN, OWN), 2)
+        if multipliers is not None:
+            starts = first + tl.arange(0, BLOCKS * BLOCK // OWN)[None, :] * OWN
+            parts *= multipliers_at(multipliers, rows[:, None], starts, n, (rows < m)[:, None] & (starts < n))
+        sums += parts
     row_scales, row_bias = tl.load(scales + rows, rows < m), None if bias is None else tl.load(bias + rows, rows < m)
     tl.store(y + token * m + rows, rescale(tl.sum(sums, 1), row_scales, tl.load(x_scales + token), row_bias), rows < m)
 

@@ -21,6 +21,7 @@ from .scalars import (
     squares,
 )
 
+WORD = tl.constexpr(packed.WORD)
 GROUP = tl.constexpr(packed.GROUP)
 TURN = tl.constexpr(arithmetic.TURN)
 COS_TERMS = tl.constexpr(tuple(arithmetic.COS_TERMS))
@@ -212,14 +213,21 @@ def rotate(x: Tensor, waves: Tensor) -> Tensor:
 
 
 @triton.jit
+def multipliers_at(
+    multipliers: tl.tensor, rows: tl.tensor, columns: tl.tensor, n: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    groups = tl.cdiv(n, WORD) * (WORD // GROUP)
+    return tl.load(multipliers + rows * groups + columns // GROUP, inside, 0).to(tl.int32)
+
+
+@triton.jit
 def dense_integers(
     values: tl.tensor, multipliers: tl.tensor, rows: tl.tensor, columns: tl.tensor, n: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
     """Entries of a dense `Packed` matrix, as int32."""
     integers = tl.load(values + rows * n + columns, inside, 0).to(tl.int32)
     if multipliers is not None:
-        groups = tl.cdiv(n, 64) * (64 // GROUP)
-        integers *= tl.load(multipliers + rows * groups + columns // GROUP, inside, 0).to(tl.int32)
+        integers *= multipliers_at(multipliers, rows, columns, n, inside)
     return integers
 
 

@@ -1,9 +1,10 @@
 """Files that the published tools wrote, and a real model from the hub."""
 
+import json
 import tarfile
 
 import pytest
-from helpers import SHARED, needs_shared, relative_error
+from helpers import SHARED, needs_shared, relative_error, torchrun
 from safetensors.torch import load_file
 
 from samebits.convert import convert, load
@@ -11,7 +12,7 @@ from samebits.convert.base import BaseModel
 from samebits.convert.conversion import locate_factors
 from samebits.convert.hub import load_tokenizer
 from samebits.convert.texts import read_text
-from samebits.verify import inputs, verify_checkpoint
+from samebits.verify import get_hash, inputs, verify_checkpoint
 from samebits.verify.quality import agreement, stock_model
 
 pytestmark = needs_shared
@@ -40,6 +41,15 @@ def test_smollm_has_one_hash(smollm):
     verdict = verify_checkpoint(smollm / "16")
     assert verdict.problems == []
     assert verdict.output_hash == "13dea59b464f1784534096a175b9228e0d1c782d6d814ba64ca0c40c423d54dd"
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_smollm_split_over_processes(smollm, ranks):
+    report = json.loads(torchrun(ranks, "verify", smollm / "16", "--tokens", 2, "--devices", "cpu", "--json"))
+    whole = load(smollm / "16")
+    logits = whole(inputs.seeded_ids(whole.config.vocab_size, 2)).logits
+    assert (report["ok"], report["world_size"]) == (True, ranks)
+    assert (report["model_hash"], report["output_hash"]) == (get_hash(whole), get_hash(logits))
 
 
 def test_smollm_is_close_to_stock(smollm):

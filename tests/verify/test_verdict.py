@@ -7,7 +7,7 @@ from helpers import assert_same, flip_byte
 from safetensors.torch import load_file
 
 from samebits.convert import convert, export_onnx, load
-from samebits.sparse_ops import Native, SciPy, instruction_sets, use_backend
+from samebits.sparse_ops import BadInput, Native, SciPy, instruction_sets, use_backend
 from samebits.sparse_ops.native.assembler import Op
 from samebits.verify import get_hash
 
@@ -135,3 +135,24 @@ def test_logits_that_are_not_finite(verify, files):
 @pytest.mark.parametrize("options", [["--onnx", "no/such/folder"], ["--prompt", ""], ["--tensors_path", "."]])
 def test_bad_arguments(cli, files, options):
     assert cli("verify", files.checkpoint, *options).status == 2
+
+
+@pytest.mark.parametrize(
+    ("devices", "message"),
+    [
+        ("cpu,cuda:99", "'cuda:99' is not present"),
+        ("mps", "has no float64"),
+        ("gpu", "not a device"),
+        (",", "no device"),
+    ],
+)
+def test_a_device_that_cannot_be_had(cli, files, devices, message):
+    result = cli("verify", files.checkpoint, "--devices", devices)
+    assert result.status == 2
+    assert message in result.err
+
+
+def test_a_model_does_not_move_to_an_inexact_device(model):
+    with pytest.raises(BadInput, match="has no float64"):
+        model.to("mps")
+    assert {x.device.type for x in model.buffers()} == {"cpu"}

@@ -3,14 +3,16 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import assert_same
+from helpers import assert_same, tiny
 from triton_backend import DEVICE, Triton, TritonOperations
 
-from samebits.sparse_ops import BadInput, Reference, seeded
-from samebits.sparse_ops.gpu import attention, tiles
+from samebits.convert.synthetic import seeded_model
+from samebits.sparse_ops import BadInput, Reference, seeded, use_backend
+from samebits.sparse_ops.gpu import attention, graphs, tiles
 from samebits.sparse_ops.packed import Packed
 
 
@@ -70,6 +72,35 @@ def test_wide_and_tiny_vectors():
     x = seeded.uniform((2, 9000), 0) * torch.tensor([[1.0], [2.0**-130]])
     agree("rms_norm", x, x[0], torch.tensor([1e-6]))
     agree("gate", x * 60, x.flip(0))
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="test_models.py replays real graphs")
+def test_a_graph_is_fed_all_that_changes(monkeypatch):
+    """The stand-in reruns the captured step on the graph's own buffers, while the cache grows and moves."""
+    captured = []
+
+    def capture(graph, forward):
+        def replay():
+            with use_backend(graph.backend):
+                graph.logits = forward(graph.x, graph.positions, graph.mask, graph.cache)
+
+        captured.append(graph.mask.shape[1])
+        graph.graph = SimpleNamespace(replay=replay)
+
+    monkeypatch.setattr(graphs._Graph, "capture", capture)
+    monkeypatch.setattr(graphs, "FEWEST_KEYS", 66)
+    monkeypatch.setattr(Triton, "replays_graphs", True)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
+    model, ids = seeded_model(tiny(num_hidden_layers=1), 0.5), seeded.integers((1, 67), 64, 0)
+    mask, cache = (torch.arange(67) > 2).long()[None], model.new_cache()
+    expected = model(ids, attention_mask=mask).logits
+    model(ids[:, :63], attention_mask=mask, past_key_values=cache)
+    with use_backend(Triton()):
+        for place in range(63, 67):
+            logits = model(ids[:, place : place + 1], attention_mask=mask, past_key_values=cache).logits
+            assert_same(logits[:, 0], expected[:, place])
+    assert captured == [66, 264]
 
 
 def test_operands_that_do_not_fit_reach_no_kernel():
