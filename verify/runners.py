@@ -1,27 +1,20 @@
 """The independent ways to compute one model's logits."""
 
-import glob
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-import numpy as np
-import onnx
-import onnxruntime
 import torch
 from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
-from ..convert.onnx.emitter import build_onnx
 from ..sparse_ops import BadInput, Native, Reference, SciPy, instruction_sets, use_backend
 from ..sparse_ops.backend import Backend, gpu_backend
 from ..sparse_ops.devices import devices_present, find_device, gpu_problem, has_kernels
 from ..sparse_ops.ranks import Ranks
-from .memory import memory_present
 from .tracing import Trace, tracing
 
 DECODED_TOKENS = 16
@@ -65,7 +58,7 @@ def choose_devices(asked: Sequence[str] | None, ranks: Ranks, need_kernels: bool
     return ranks.together(lambda: sorted(set(map(find, asked or devices_present()))))
 
 
-def _steps(ids: Tensor, cached: bool) -> list[Tensor]:
+def steps(ids: Tensor, cached: bool) -> list[Tensor]:
     """All at once, or a prefill and then the last tokens one by one."""
     decoded = min(DECODED_TOKENS, ids.shape[1] - 1) if cached else 0
     return list(ids.split([ids.shape[1] - decoded, *[1] * decoded], 1))
@@ -77,7 +70,7 @@ def model_logits(model: SamebitsForCausalLM, backend: Backend, ids: Tensor, cach
         if not cached:
             return model(ids, use_cache=False).logits.cpu()
         store = model.new_cache()
-        return torch.cat([model(step, cache=store).logits for step in _steps(ids, cached)], 1).cpu()
+        return torch.cat([model(step, cache=store).logits for step in steps(ids, cached)], 1).cpu()
 
 
 def _native(model: SamebitsForCausalLM, isa: str | None, ids: Tensor, cached: bool = False) -> tuple[Tensor, str]:
@@ -124,10 +117,10 @@ def _runner(name: str, device: str, model: SamebitsForCausalLM, logits: Run) -> 
     def trace(ids: Tensor) -> Trace:
         with tracing(model, keep=Tensor.cpu) as calls:
             run(ids)
-        steps: dict[str, list[Tensor]] = {}
+        by_module: dict[str, list[Tensor]] = {}
         for call, output in calls.items():
-            steps.setdefault(call.partition("#")[0], []).append(output)
-        return {module: {"": torch.cat(outputs, 1)} for module, outputs in steps.items()}
+            by_module.setdefault(call.partition("#")[0], []).append(output)
+        return {module: {"": torch.cat(outputs, 1)} for module, outputs in by_module.items()}
 
     return Runner(name, device, run, trace)
 
@@ -156,63 +149,3 @@ def torch_runners(model: SamebitsForCausalLM, devices: Sequence[str]) -> Iterato
     for device in devices:
         yield reference_runner(model, device)
         yield from (_runner(name, device, model, run) for name, run in _kernel_runs(model, device).items())
-
-
-def _onnx_outputs(session: Any, names: list[str], ids: Tensor, mask: Tensor, cached: bool) -> list[Tensor]:
-    """Feeds a session as `generate` would."""
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    pasts = [x for x in session.get_inputs() if x.name.startswith("past_key_values")]
-    past = {x.name: np.zeros((len(ids), x.shape[1], 0, x.shape[3]), np.float32) for x in pasts}
-    wanted = [*names, *(name.replace("past_key_values", "present") for name in past)]
-    parts, seen = [], 0
-    for step, places in zip(_steps(ids, cached), _steps(positions, cached), strict=True):
-        seen += step.shape[1]
-        feeds = {"input_ids": step, "attention_mask": mask[:, :seen], "position_ids": places}
-        outputs = session.run(wanted, {name: x.contiguous().numpy() for name, x in feeds.items()} | past)
-        past = dict(zip(past, outputs[len(names) :], strict=True))
-        parts.append(outputs[: len(names)])
-    return [torch.from_numpy(np.concatenate(steps, 1)) for steps in zip(*parts, strict=True)]
-
-
-def onnx_logits(session: Any, ids: Tensor, mask: Tensor | None = None, cached: bool = False) -> Tensor:
-    return _onnx_outputs(session, ["logits"], ids, torch.ones_like(ids) if mask is None else mask, cached)[0]
-
-
-def _is_huge(path: Path) -> bool:
-    """A default session copies the weights into its own layout. These it must read in place, from the file."""
-    return sum(file.stat().st_size for file in path.parent.glob(f"{glob.escape(path.name)}*")) > memory_present() / 2
-
-
-def _session_options(path: Path) -> Any:
-    options = onnxruntime.SessionOptions()
-    if _is_huge(path):
-        options.add_session_config_entry("session.disable_prepacking", "1")
-    return options
-
-
-def _onnx_trace(model: SamebitsForCausalLM, path: Path, ids: Tensor, cached: bool) -> Trace:
-    """Exporting again, under hooks, tells which value of the graph each module gave."""
-    with tracing(model, keep=lambda value: value.text) as values:
-        build_onnx(model, lambda name, _: onnx.TensorProto(name=name))
-    graph = onnx.load(path, load_external_data=False)
-    present = {name for node in graph.graph.node for name in node.output}
-    names = [name for name in dict.fromkeys(values.values()) if name in present]
-    graph.graph.output.extend(onnx.helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, None) for x in names)
-    options = _session_options(path)
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
-    session = onnxruntime.InferenceSession(graph.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    outputs = dict(zip(names, _onnx_outputs(session, names, ids, torch.ones_like(ids), cached), strict=True))
-    return {module: {"": outputs[name]} for module, name in values.items() if name in outputs}
-
-
-def onnx_runners(model: SamebitsForCausalLM, path: Path) -> Iterator[Runner]:
-    @cache  # opened on first use, so that a failure to open is that run's failure
-    def session() -> Any:
-        return onnxruntime.InferenceSession(path, _session_options(path), providers=["CPUExecutionProvider"])
-
-    def run(ids: Tensor, cached: bool) -> tuple[Tensor, str]:
-        kernel = f"{onnxruntime.__version__} {session().get_providers()[0]}{', not prepacked' * _is_huge(path)}"
-        return onnx_logits(session(), ids, cached=cached), kernel
-
-    for name, cached in (("ONNX Runtime", False), ("ONNX Runtime, cached decoding", True)):
-        yield Runner(name, "cpu", partial(run, cached=cached), partial(_onnx_trace, model, path, cached=cached))

@@ -20,8 +20,9 @@ from ..sparse_ops.devices import devices_present, has_kernels
 from ..sparse_ops.packed import Packed
 from .hashes import get_hash
 from .inputs import seeded_ids
+from .onnx_runners import onnx_runners
 from .pinned import PINNED
-from .runners import fast_backend, model_logits, onnx_runners, torch_runners
+from .runners import fast_backend, model_logits, torch_runners
 
 Calls = list[tuple[str, tuple[Any, ...]]]  # each a back end's method and its arguments
 INTERPRETER = "Triton's interpreter"

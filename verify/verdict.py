@@ -24,10 +24,11 @@ from ..sparse_ops.ranks import Ranks, join_ranks
 from . import inputs
 from .hashes import get_hash
 from .memory import release_memory
+from .onnx_runners import onnx_runners
 from .parting import Parting, find_parting
 from .quality import Agreement, agreement, stock_model
 from .receipts import Receipt
-from .runners import Runner, choose_devices, model_logits, onnx_runners, reference_runner, torch_runners
+from .runners import Runner, choose_devices, model_logits, reference_runner, torch_runners
 from .summary import summarise_layers
 from .tracing import tracing
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..cache import KVCache
 from ..errors import BadInput
 from ..packed import Packed
-from . import rows, tiles, vectors
+from . import elementwise, rows, tiles, vectors
 from .attention import DeviceCache
 from .launch import INTERPRETED
 
@@ -44,7 +44,7 @@ class Triton:
         self._used.update(kernels)
 
     def embed(self, ids: Tensor, matrix: Packed) -> Tensor:
-        return vectors.embed(_operands(ids, matrix.scales)[0], matrix)
+        return elementwise.embed(_operands(ids, matrix.scales)[0], matrix)
 
     def linear(self, x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
         x, _, *biases = _operands(x, matrix.scales, *([] if bias is None else [bias]))
@@ -69,20 +69,20 @@ class Triton:
         return self.rms_norm(x.unflatten(-1, (-1, len(weight))), weight, eps).flatten(-2)
 
     def rotary(self, positions: Tensor, frequencies: Tensor, amplitude: Tensor) -> Tensor:
-        return vectors.rotary(*_operands(positions, frequencies, amplitude))
+        return elementwise.rotary(*_operands(positions, frequencies, amplitude))
 
     def rotate(self, x: Tensor, waves: Tensor) -> Tensor:
         dim = waves.shape[-1]
         _expect(x.shape[:-1] == waves.shape[:-1] and x.shape[-1] % dim == dim % 2 == 0, "rotate", x, waves)
-        return vectors.rotate(*_operands(x, waves))
+        return elementwise.rotate(*_operands(x, waves))
 
     def gate(self, x: Tensor, up: Tensor) -> Tensor:
         _expect(x.shape == up.shape, "gate", x, up)
-        return vectors.gate(*_operands(x, up))
+        return elementwise.gate(*_operands(x, up))
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         _expect(a.shape == b.shape, "add", a, b)
-        return vectors.add(*_operands(a, b))
+        return elementwise.add(*_operands(a, b))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, head_dim: int) -> Tensor:
         cache = KVCache(1, k.shape[2] // head_dim, head_dim, q.device)

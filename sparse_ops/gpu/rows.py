@@ -5,13 +5,15 @@ import triton.language as tl
 from torch import Tensor
 
 from ..packed import Packed
+from .elementwise import GROUP, multipliers_at
 from .launch import await_turn, launch, prefetch
 from .runs import Runs
 from .scalars import BLOCK, gain_of, largest_block, magnitude, nearest, scale_of
-from .vectors import GROUP, multipliers_at, quantise
+from .vectors import quantise
 
 FUSED_WIDTH = 16384  # up to here each program quantises the input for itself, which saves a launch
 THREADS = 512
+DENSE = {"ROWS": 8, "BLOCKS": 4, "num_warps": 4}
 AHEAD = tl.constexpr(2048)  # runs that a program asks for early, about 3 µs of the memory's work in all
 
 
@@ -144,9 +146,6 @@ def _dense(
         sums += parts
     row_scales, row_bias = tl.load(scales + rows, rows < m), None if bias is None else tl.load(bias + rows, rows < m)
     tl.store(y + token * m + rows, rescale(tl.sum(sums, 1), row_scales, tl.load(x_scales + token), row_bias), rows < m)
-
-
-DENSE = {"ROWS": 8, "BLOCKS": 4, "num_warps": 4}
 
 
 def dense_product(x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:

@@ -6,16 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from ..packed import Packed
+from .elementwise import dense_integers
 from .launch import await_turn, launch, shared_bytes
 from .rows import rescale
 from .runs import Runs
 from .scalars import digits, from_digits
-from .vectors import dense_integers, quantise_digits
+from .vectors import quantise_digits
 
 ALIGNMENT = 128  # of a row of digits
 EXPANDED = 2**26  # weights that are held as dense bytes at once
 EXPAND = {"ROWS": 8, "WORDS": 32, "num_warps": 8}
-TILE: dict[str, int] = {}
 
 
 @triton.jit
@@ -124,7 +124,7 @@ def _tile(tokens: int, device: torch.device) -> dict[str, int]:
     if tokens <= 32:
         return {"ROWS": 32, "TOKENS": 32, "DEPTH": 128, "num_warps": 4, "num_stages": 5}
     depth = 128 if shared_bytes(device) > 200_000 else 64
-    return {"ROWS": 64, "TOKENS": 128, "DEPTH": depth, "num_warps": 8, "num_stages": 4} | TILE
+    return {"ROWS": 64, "TOKENS": 128, "DEPTH": depth, "num_warps": 8, "num_stages": 4}
 
 
 def product(x: Tensor, matrix: Packed, runs: Runs | None, bias: Tensor | None) -> Tensor:

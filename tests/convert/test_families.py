@@ -13,7 +13,7 @@ from samebits.convert.compress.blocks import FloatModel
 from samebits.sparse_ops import BadInput, SparsifiedLinear, seeded, stable_randn
 from samebits.verify import get_hash, verify_checkpoint
 from samebits.verify.graphs import verify_onnx
-from samebits.verify.runners import onnx_logits
+from samebits.verify.onnx_runners import onnx_logits
 
 IDS = seeded.integers((2, 24), 64, 0)
 SIZES = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "vocab_size": 64}

@@ -9,7 +9,7 @@ from helpers import assert_same, listing, tiny
 from samebits.convert import convert, export_onnx, load
 from samebits.convert.synthetic import write_sources
 from samebits.sparse_ops import BadInput, seeded
-from samebits.verify.runners import onnx_logits
+from samebits.verify.onnx_runners import onnx_logits
 
 LEVELS = onnxruntime.GraphOptimizationLevel.__members__
 

@@ -32,7 +32,7 @@ class _Step(nn.Module):
         for layer, pair in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(*pair, layer)
         logits = self.stock(ids, attention_mask=mask, position_ids=positions, past_key_values=cache).logits
-        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))  # type: ignore[union-attr]
+        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))  # type: ignore
 
 
 def _feeds(model: SamebitsForCausalLM, past: int) -> dict[str, Tensor]:
