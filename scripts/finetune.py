@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(parser, "steps", type=positive, metavar="N", help="default: 100")
     option(parser, "seed", type=int, help="of the order of the text, and of dropout (default: 0)")
     option(parser, "optimizer", choices=("adamw", "lamb"), help="default: adamw")
-    option(parser, "learning_rate", type=float, metavar="RATE", help="relative to each factor's size (default: 0.001)")
+    option(parser, "learning_rate", type=float, metavar="RATE", help="relative to a factor's size (default: 2e-4)")
     option(parser, "batch", type=positive, metavar="N", help="sequences in a step (default: 1)")
     option(parser, "context", type=positive, metavar="N", help="tokens in a sequence (default: 256)")
     option(parser, "clip", type=float, metavar="NORM", help="the largest gradient norm (default: 1)")

@@ -15,7 +15,7 @@ class Settings:
     steps: int = 100
     seed: int = 0  # of the order of the text, and of dropout
     optimizer: str = "adamw"
-    learning_rate: float = 1e-3  # at its peak, as a fraction of each factor's root mean square
+    learning_rate: float = 2e-4  # at its peak, as a fraction of each factor's root mean square
     batch: int = 1
     context: int = 256  # tokens in a sequence
     clip: float = 1.0  # the largest norm of a gradient
