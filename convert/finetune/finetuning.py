@@ -20,6 +20,7 @@ from ..config import check_context
 from ..digest import tensor_digest, tensors_digest
 from ..hf import SamebitsForCausalLM, build_model, load_model
 from ..hub import load_tokenizer
+from ..pickles import write_pickle
 from ..staging import staged_file
 from ..texts import read_documents, token_ids
 from .receipt import NAME, TrainingReceipt
@@ -51,8 +52,8 @@ def _teacher(base_model: str | Path, student: SamebitsForCausalLM, settings: Set
 
 
 def _save_state(work: Workspace, trainer: Trainer, record: TrainingReceipt) -> None:
-    with staged_file(work.folder / STATE, overwrite=True) as path, path.open("wb") as stream:
-        torch.save(trainer.state() | {"steps": record.steps}, stream)
+    with staged_file(work.folder / STATE, overwrite=True) as path:
+        write_pickle(path, trainer.state() | {"steps": record.steps})
 
 
 def _resume(work: Workspace, trainer: Trainer, record: TrainingReceipt) -> None:
