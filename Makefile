@@ -15,7 +15,7 @@ demo: .venv/installed
 	$(BIN)/samebits generate $(DEMO)/ckpt --chat --prompt "What is the capital of France?" --max_new_tokens 48
 
 test: .venv/installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # mypy needs the four folders under their installed name.
 lint: .venv/installed

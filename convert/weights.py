@@ -14,6 +14,7 @@ from .pickles import Inert, read_pickle
 
 Readers = dict[str, Callable[[], Tensor]]
 STEMS = {"safetensors": "model", "bin": "pytorch_model"}
+MAPPED_BYTES = 2**28
 
 
 def state_of(saved: Any, prefix: str = "", seen: frozenset[int] = frozenset()) -> dict[str, Tensor]:
@@ -47,9 +48,25 @@ def _read_tensor(path: Path, name: str) -> Tensor:
         return file.get_tensor(name)
 
 
+class _PickledModule:
+    """Unpickling a whole model is slow, so its file stays mapped until `MAPPED_BYTES` of it have been handed out."""
+
+    def __init__(self, path: Path, state: dict[str, Tensor]) -> None:
+        self._path, self._state, self._handed = path, state, 0
+
+    def read(self, name: str) -> Tensor:
+        if self._handed > MAPPED_BYTES:
+            self._state, self._handed = state_of(read_pickle(self._path)), 0
+        self._handed += self._state[name].numel() * self._state[name].element_size()
+        return self._state[name]
+
+
 def file_readers(path: Path) -> Readers:
-    names = _open_safetensors(path).keys() if path.suffix == ".safetensors" else state_of(read_pickle(path))
-    return {name: partial(_read_tensor, path, name) for name in names}
+    if path.suffix == ".safetensors":
+        return {name: partial(_read_tensor, path, name) for name in _open_safetensors(path).keys()}  # noqa: SIM118
+    state = state_of(saved := read_pickle(path))
+    read = _PickledModule(path, state).read if isinstance(saved, Inert) else partial(_read_tensor, path)
+    return {name: partial(read, name) for name in state}
 
 
 def _weight_files(folder: Path, suffix: str) -> list[Path]:

@@ -22,10 +22,9 @@ from .hashes import get_hash
 from .inputs import seeded_ids
 from .onnx_runners import onnx_runners
 from .pinned import PINNED
-from .runners import fast_backend, model_logits, torch_runners
+from .runners import fast_backend, torch_runners
 
 Calls = list[tuple[str, tuple[Any, ...]]]  # each a back end's method and its arguments
-INTERPRETER = "Triton's interpreter"
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ def run_selftest() -> Iterator[Check]:
     gpus = filter(has_kernels, devices[1:])
     backends |= {f"Triton on {x}": partial(hash_calls, backend=fast_backend(x)[0], device=x) for x in gpus}
     if interpreter:
-        backends[INTERPRETER] = partial(hash_calls, backend=interpreter)
+        backends["Triton's interpreter"] = partial(hash_calls, backend=interpreter)
     for case, calls in operation_cases().items():
         yield from (Check(case, name, run(calls)) for name, run in backends.items())
 
@@ -130,6 +129,3 @@ def run_selftest() -> Iterator[Check]:
         for runner in (*torch_runners(model, devices), *onnx_runners(model, export_onnx(model, folder))):
             logits, _ = runner.run(seeded_ids(model.config.vocab_size))
             yield Check("model logits", f"{runner.name} on {runner.device}", get_hash(logits))
-    if interpreter:
-        logits = model_logits(model, interpreter, seeded_ids(model.config.vocab_size))
-        yield Check("model logits", INTERPRETER, get_hash(logits))

@@ -109,7 +109,7 @@ def test_damage_is_never_a_crash(files, cli, name):
     (files.checkpoint / "generation_config.json").write_text('{"eos_token_id": [1], "do_sample": true, "top_k": 5}')
     cli("generate", files.checkpoint, "--prompt=w1", "--max_new_tokens=2", "--receipt", files.root / "receipt.json")
     READERS[name](files)
-    path, harmless, crashes = files.root / name, 0, {}
+    path, crashes = files.root / name, {}
     original = path.read_bytes()
     for seed in range(ROUNDS):
         path.unlink()  # the last round's may still be mapped
@@ -118,8 +118,10 @@ def test_damage_is_never_a_crash(files, cli, name):
         try:
             with contextlib.suppress(BadInput):
                 READERS[name](files)
-                harmless += 1
         except Exception as error:
             crashes[f"{type(error).__name__}: {error}"[:100]] = seed
     assert crashes == {}
-    assert harmless < ROUNDS
+    path.unlink()
+    path.write_bytes(original[:20])
+    with pytest.raises(BadInput):  # so this reader does read this file
+        READERS[name](files)

@@ -12,7 +12,7 @@ from huggingface_hub.errors import GatedRepoError
 from published import compressed_layer, pickled, whole_model
 from safetensors.torch import load_file, save_file
 
-from samebits.convert import convert, hub, load
+from samebits.convert import convert, hub, load, weights
 from samebits.convert.texts import read_documents
 from samebits.sparse_ops import BadInput
 from samebits.verify import get_hash
@@ -94,7 +94,8 @@ def test_compressed_layers(files, clean):
     assert converted(files, files.root / "compressed") == clean
 
 
-def test_whole_models(files, clean, cli):
+def test_whole_models(files, clean, cli, monkeypatch):
+    monkeypatch.setattr(weights, "MAPPED_BYTES", 30000)
     model = whole_model(files)
     model.save_pretrained(files.root / "around/saved", max_shard_size=20000)
     sources = [pickled(model, files.root / "whole.pt"), pickled(model.state_dict(), files.root / "state")]
@@ -138,17 +139,17 @@ def test_a_dangerous_pickle_runs_nothing(files, function):
 @pytest.mark.parametrize("shards", [1, 3])
 def test_forms_of_a_base_model(files, stem, suffix, shards):
     """Each also has the tied weight under its other name, the older RoPE keys, and no tokenizer."""
-    weights, settings = (
+    tensors, settings = (
         load_file(files.base / "model.safetensors"),
         json.loads((files.base / "config.json").read_text()),
     )
-    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
     settings |= {"rope_theta": settings.pop("rope_parameters")["rope_theta"], "rope_scaling": None}
     (base := files.root / "other base").mkdir()
     (base / "config.json").write_text(json.dumps(settings, indent=1), encoding="utf-8-sig", newline="\r\n")
-    places = {name: f"{stem}{f'-{i % shards}' * (shards > 1)}.{suffix}" for i, name in enumerate(weights)}
+    places = {name: f"{stem}{f'-{i % shards}' * (shards > 1)}.{suffix}" for i, name in enumerate(tensors)}
     for file in set(places.values()):
-        shard = {name: x.clone() for name, x in weights.items() if places[name] == file}
+        shard = {name: x.clone() for name, x in tensors.items() if places[name] == file}
         (torch.save if suffix == "bin" else save_file)(shard, base / file)
     if shards > 1:
         (base / f"{stem}.{suffix}.index.json").write_text(json.dumps({"weight_map": places}))
