@@ -11,6 +11,23 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 INTERPRETED: bool = triton.knobs.runtime.interpret  # as it was when the kernels were defined
 
 
+def _mend_interpreter() -> None:
+    """Triton 3.6 takes a loop's bound as `int` of a vector of one, which recent NumPy refuses."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda x: int(x.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_index_too
+
+
+if INTERPRETED and triton.__version__.startswith("3.6."):
+    _mend_interpreter()
+
+
 @cache
 def overlaps(device: torch.device) -> bool:
     """From Hopper on, a kernel can start, and fetch weights, while the one ahead of it still runs."""
