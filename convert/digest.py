@@ -1,8 +1,9 @@
-"""The SHA-256 of one tensor, on which every other hash is built."""
+"""The SHA-256 of a tensor and of a dictionary, on which every other hash is built."""
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,14 @@ def tensor_digest(tensor: Tensor) -> str:
     return digest.hexdigest()
 
 
+def lines_digest(kind: str, lines: Iterable[str]) -> str:
+    return hashlib.sha256("".join(f"{line}\n" for line in (kind, *lines)).encode()).hexdigest()
+
+
+def map_digest(digests: Mapping[Any, str]) -> str:
+    """Of a dictionary, from its values' digests."""
+    return lines_digest("map", sorted(f"{json.dumps(key)} {digest}" for key, digest in digests.items()))
+
+
 def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
-    """What `verify.get_hash` gives for the same dictionary."""
-    lines = sorted(f"{json.dumps(name)} {tensor_digest(tensor)}\n" for name, tensor in tensors.items())
-    return hashlib.sha256("".join(["map\n", *lines]).encode()).hexdigest()
+    return map_digest({name: tensor_digest(tensor) for name, tensor in tensors.items()})

@@ -1,7 +1,6 @@
 """Reads one rank's rows of a checkpoint, and hashes tensors whose rows are spread over the ranks."""
 
 import math
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -83,17 +82,14 @@ def _open(folder: Path, files: ExitStack) -> tuple[dict[str, str], Slices]:
     return digests, readers
 
 
-def _alike(ranks: Ranks, describe: Callable[[], Any], folder: Path) -> None:
-    if any(other != describe() for other in ranks.from_each(describe)):
-        raise BadInput(f"{folder}: the ranks have different checkpoints, or one has a damaged copy")
-
-
 def read_share(folder: Path, ranks: Ranks) -> tuple[dict[str, Tensor], TakeMatrix]:
     """This rank's tensors, checked against the manifest with the others' help, and what makes matrices of them."""
     with ExitStack() as files:
         recorded, readers = ranks.together(partial(_open, folder, files))
         shapes = {name: (x.get_dtype(), x.get_shape()) for name, x in readers.items()}
-        _alike(ranks, lambda: (recorded, shapes, (folder / "config.json").read_bytes()), folder)
+        copies = ranks.from_each(lambda: (recorded, shapes, (folder / "config.json").read_bytes()))
+        if any(other != copies[0] for other in copies):
+            raise BadInput(f"{folder}: the ranks have different checkpoints, or one has a damaged copy")
         splits: dict[str, Split] = {}
         ranges: dict[str, slice] = {}
         for name in sorted(name.removesuffix(".scales") for name in readers if name.endswith(".scales")):

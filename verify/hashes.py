@@ -1,6 +1,5 @@
 """SHA-256 of tensors, nested outputs and modules."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,16 +10,8 @@ from torch import Tensor, nn
 from transformers import Cache
 from transformers.utils import ModelOutput
 
-from ..convert.digest import tensor_digest
+from ..convert.digest import lines_digest, map_digest, tensor_digest
 from ..convert.shares import module_digests
-
-
-def _digest(kind: str, lines: Iterable[str]) -> str:
-    return hashlib.sha256("".join(f"{line}\n" for line in (kind, *lines)).encode()).hexdigest()
-
-
-def _map_digest(digests: Mapping[Any, str]) -> str:
-    return _digest("map", sorted(f"{json.dumps(key)} {digest}" for key, digest in digests.items()))
 
 
 def get_hash(value: Any) -> str:
@@ -31,17 +22,17 @@ def get_hash(value: Any) -> str:
         case np.ndarray() | np.generic():
             return tensor_digest(torch.from_numpy(np.array(value, order="C")))
         case nn.Module():
-            return _map_digest(module_digests(value))
+            return map_digest(module_digests(value))
         case ModelOutput():  # by position, since transformers has renamed fields
             return get_hash(value.to_tuple())
         case Cache():
             return get_hash([(getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in value.layers])
         case Mapping():
-            return _map_digest({key: get_hash(item) for key, item in value.items()})
+            return map_digest({key: get_hash(item) for key, item in value.items()})
         case list() | tuple():
-            return _digest("list", map(get_hash, value))
+            return lines_digest("list", map(get_hash, value))
         case None | bool() | int() | float() | str():
-            return _digest("value", [json.dumps(value)])
+            return lines_digest("value", [json.dumps(value)])
     raise TypeError(f"cannot hash a {type(value).__name__}")
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
 from ..convert.hub import read_tokenizer
+from ..convert.onnx import onnx_path
 from ..sparse_ops import BadInput, Sampler, use_backend
 from ..sparse_ops.devices import has_kernels
 from ..sparse_ops.ranks import Ranks, join_ranks
@@ -67,6 +68,7 @@ def replay_receipt(
         raise BadInput("a generation is replayed on our own kernels; leave out --onnx")
     ranks = join_ranks() if tensor_parallel else Ranks()
     devices = choose_devices(devices, ranks)
+    ranks.from_first(lambda: onnx is None or onnx_path(onnx))  # a wrong path is an error before the long part
     verdict, model = open_checkpoint(checkpoint, devices[0], ranks, reproducer, status)
     if model is None:
         return replace(verdict, differs="model")
