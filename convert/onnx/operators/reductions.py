@@ -42,8 +42,8 @@ def _product(x: Tensor, axes: list[int]) -> Tensor:
 
 
 def _reversed(x: Tensor) -> Tensor:
-    """Its own inverse, which turns the order round without overflow."""
-    return -x if x.is_floating_point() else ~x
+    """Its own inverse, which turns the order round without overflow. A zero becomes +0."""
+    return 0.0 - x if x.is_floating_point() else ~x
 
 
 def _largest(x: Tensor, axes: list[int]) -> Tensor:

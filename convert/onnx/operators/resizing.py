@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,17 +19,22 @@ Coordinates = Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
 
-def _sources(size: int, count: int, scale: float, coordinates: Coordinates) -> Tensor:
-    """Where each of `count` outputs lies among `size` inputs."""
+def _sources(size: int, count: int, scale: Fraction, coordinates: Coordinates) -> Tensor:
+    """Where each of `count` outputs lies among `size` inputs. One that lies on an input, or midway, does so exactly."""
     places = torch.arange(count, dtype=torch.float64, device="cpu")
+
+    def unscaled(values: Tensor, by: Fraction) -> Tensor:
+        return values * by.denominator / exact.number(by.numerator, values)
+
     if coordinates == "asymmetric":
-        return places / exact.number(scale, places)
+        return unscaled(places, scale)
     if coordinates in ("align_corners", "pytorch_half_pixel") and count == 1:
         return places
     if coordinates == "align_corners":
         return places * (size - 1) / exact.number(count - 1, places)
-    shift = size / 2 * (1 - count / (size * scale)) if coordinates == "half_pixel_symmetric" else 0
-    return (places + 0.5) / exact.number(scale, places) - 0.5 + shift
+    if coordinates == "half_pixel_symmetric":
+        return unscaled(places - (count - 1) / 2, scale) + (size - 1) / 2
+    return unscaled(places + 0.5, scale) - 0.5
 
 
 def _nearest(sources: Tensor, rounding: Rounding) -> Tensor:
@@ -46,13 +53,21 @@ def _taps(sources: Tensor, cubic: float | None, narrowing: float) -> tuple[Tenso
     return places.long(), torch.where(d <= 1, near, torch.where(d < 2, far, 0.0)).float()
 
 
-def _plan(shape: Sequence[int], scales: Tensor | None, sizes: Tensor | None, policy: str) -> list[tuple[int, float]]:
+def _meant(scale: float) -> Fraction:
+    """float32 cannot hold 1.1, and taken literally its neighbour would pick the pixel before every tenth one."""
+    simple = Fraction(scale).limit_denominator(1000)
+    return simple if np.float32(simple) == scale else Fraction(scale)
+
+
+def _plan(shape: Sequence[int], scales: Tensor | None, sizes: Tensor | None, policy: str) -> list[tuple[int, Fraction]]:
     """Each axis's new size, and its scale."""
     if not ints(sizes):
         if scales is None:
             raise BadInput("it has neither scales nor sizes")
-        return [(math.floor(size * scale), scale) for size, scale in zip(shape, scales.tolist(), strict=True)]
-    plan = [(count, count / size) for size, count in zip(shape, ints(sizes), strict=True)]
+        # The product is rounded to float32, as in ONNX Runtime, so that 10 × 0.7 is 7.
+        pairs = zip(shape, scales.tolist(), strict=True)
+        return [(int(np.float32(size * scale)), _meant(scale)) for size, scale in pairs]
+    plan = [(count, Fraction(count, size)) for size, count in zip(shape, ints(sizes), strict=True)]
     if policy == "stretch":
         return plan
     scale = (min if policy == "not_larger" else max)(scale for _, scale in plan)
@@ -82,6 +97,8 @@ def resize(
     axes, dtype = axes or range(x.ndim), x.dtype
     given = None if scales is None else torch.as_tensor(scales)
     plan = _plan([x.shape[axis] for axis in axes], given, sizes, keep_aspect_ratio_policy)
+    if all(x.shape[axis] == count for axis, (count, _) in zip(axes, plan, strict=True)):
+        return x  # whatever the scales, as in ONNX Runtime and torch
     for axis, (count, scale) in sorted(zip((axis % x.ndim for axis in axes), plan, strict=True)):
         if scale == 1:
             continue
@@ -91,7 +108,9 @@ def resize(
             places = _nearest(sources, "ceil" if opset < 11 and scale < 1 else nearest_mode)
             x = gather(x, places.clamp(0, size - 1).to(x.device), axis=axis)
             continue
-        places, weights = _taps(sources, cubic_coeff_a if mode == "cubic" else None, min(scale, 1) if antialias else 1)
+        places, weights = _taps(
+            sources, cubic_coeff_a if mode == "cubic" else None, min(float(scale), 1) if antialias else 1
+        )
         if exclude_outside:
             weights = weights * ((places >= 0) & (places < size))
         weights = (weights / exact.total(weights, [1])).view(*weights.shape, *[1] * (x.ndim - axis - 1))

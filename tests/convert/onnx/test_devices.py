@@ -16,7 +16,7 @@ from samebits.verify import get_hash
 from samebits.verify.feeds import seeded_feeds
 from samebits.verify.graphs import verify_onnx, ways
 
-TOUR_HASH = "36fd8899a0ffa6d08bbb811783c499588c2e7b4f60ed6985255b166d2de3f265"
+TOUR_HASH = "6170f6e375a3bcf527713f872774f668d3c5a7afc1396aced9b11823c7eb5fb4"
 RANDN_HASH = "1975a9e11edd97e1dc2e7b7c1ed1af7d41a3bc37c69eeed8100b93b7d05a8705"
 
 each_device = pytest.mark.parametrize("device", devices_present())

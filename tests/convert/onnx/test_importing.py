@@ -130,6 +130,8 @@ def test_huge_negative_masks(tmp_path, huge):
         (9, "y = Clip<min = -0.5>(x)"),
         (9, 's = Constant<value = float[4] {1, 1, 2, 1.5}>()  y = Upsample<mode = "linear">(x, s)'),
         (10, "s = Constant<value = float[4] {1, 1, 0.6, 1.7}>()  y = Resize(x, s)"),
+        (13, 's = Constant<value = float[4] {1, 1, 1.1, 1.05}>()  y = Resize<mode = "linear">(x, "", s)'),
+        (13, 's = Constant<value = float[4] {1, 1, 1.3, 0.7}>()  y = Resize<mode = "cubic">(x, "", s)'),
         (11, "y, z = Split<axis = 1, split = [1, 3]>(x)"),
         (11, "s = ReduceSum<axes = [0, 2], keepdims = 0>(x)  y = Unsqueeze<axes = [-1, 0]>(s)"),
         (13, "a = Constant<value_ints = [-99]>()  b = Constant<value_ints = [-2]>()  y = Slice(x, b, a, b, b)"),
@@ -144,6 +146,30 @@ def test_forms_that_the_node_cases_lack(tmp_path, opset, body):
     text = f"main (float[2, 4, 7, 10] x) => (y) {{ {body} }}"
     path = write_model(tmp_path, text, {"w": stable_randn((4, 2, 3, 2), 1)}, opset=opset)
     agrees_with_runtime(path, x=stable_randn((2, 4, 7, 10), 0))
+
+
+@pytest.mark.parametrize(
+    ("size", "scale", "count"),
+    [(10, 0.7, 7), (20, 1.1, 22), (16, 1.2, 19), (30, 1 / 3, 10), (14, None, 18), (14, None, 2)],
+)
+def test_nearest_pixels_are_torchs_where_float32_cannot_hold_the_scale(tmp_path, size, scale, count):
+    text = """main (float[1, 1, n] x) => (y) {
+        y = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, "", scales, sizes)
+    }"""
+    weights = {
+        "scales": torch.tensor([1, 1, scale] if scale else []),
+        "sizes": torch.tensor([] if scale else [1, 1, count], dtype=torch.int64),
+    }
+    x = torch.arange(size).float()[None, None]
+    y = from_onnx(write_model(tmp_path, text, weights))(x)
+    assert y.shape[2] == count
+    assert_same(y, torch.nn.functional.interpolate(x, None if scale else count, scale))
+
+
+@pytest.mark.parametrize("op", ["ReduceMin", "ReduceMax"])
+def test_an_extreme_of_zeros_is_positive(tmp_path, op):
+    module = from_onnx(write_model(tmp_path, f"main (float[2, 2] x) => (y) {{ y = {op}<axes = [1]>(x) }}", opset=13))
+    assert_same(module(torch.tensor([[0.0, 0.0], [-0.0, 0.0]])), torch.zeros(2, 1))
 
 
 @pytest.mark.parametrize("product", ["y = MatMul(x, p)", "t = Transpose<perm = [0, 2, 1]>(p)  y = MatMul(t, x)"])

@@ -23,8 +23,8 @@ from samebits.verify.graphs import distance, runtime_session, ways
 from samebits.verify.runners import threads
 
 TRAINED = {
-    AdamW: "1c57093d729d01060e728b2c7d79a135313b1852c6e86b381b581af24328df09",
-    LAMB: "932d8d797cc8b60464905af8ed826e3a78f38a5c86a1d0643573a0c29e00e445",
+    AdamW: "ec5a023c34b9147d25d6e5c888fb5cb370814dd060a150531d9ed9b86e3aba98",
+    LAMB: "542c4d44da160464d1cad6fbcfd05b1dd50d600ebac756746f734c11d8a40f11",
 }
 X, W, V = (2, 4, 7, 6), (4, 2, 3, 2), (6,)
 PICKS = torch.tensor([[3, 0], [3, 3]])
