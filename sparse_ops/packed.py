@@ -57,6 +57,11 @@ def check_finite(x: Tensor, what: str) -> None:
         raise BadInput(f"{what} holds {found}")
 
 
+def _check_size(rows: int, columns: int) -> None:
+    if not rows or not 0 < columns <= arithmetic.MAX_WIDTH:
+        raise BadInput(f"a matrix is {rows}×{columns}; it needs a row, and 1 to {arithmetic.MAX_WIDTH} columns")
+
+
 def _narrow(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """int8 values, uint8 multipliers and row scales."""
     columns = weight.shape[1]
@@ -91,8 +96,7 @@ class Packed(NamedTuple):
         if bits not in (8, 16):
             raise BadInput(f"bits must be 8 or 16, not {bits}")
         rows, columns = weight.shape
-        if not rows or not 0 < columns <= arithmetic.MAX_WIDTH:
-            raise BadInput(f"a matrix is {rows}×{columns}; it needs a row, and 1 to {arithmetic.MAX_WIDTH} columns")
+        _check_size(rows, columns)
         check_finite(weight, "the weight")
         values, scales, masks, multipliers = [], [], [], []
         for chunk in row_chunks(rows, columns):
@@ -117,13 +121,14 @@ class Packed(NamedTuple):
     def checked(
         cls, columns: int, values: Tensor, scales: Tensor, mask: Tensor | None = None, multipliers: Tensor | None = None
     ) -> Self:
-        """From stored tensors, which must agree with each other."""
+        """From stored tensors, which must agree with each other and keep the bound on a block's norm."""
 
         def expect(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> None:
             if (tensor.dtype, tensor.shape) != (dtype, shape):
                 raise BadInput(f"{name} is {tensor.dtype} {list(tensor.shape)}, but must be {dtype} {list(shape)}")
 
         rows, width, offsets = scales.numel(), padded(columns), None
+        _check_size(rows, columns)
         expect("scales", scales, torch.float32, rows)
         if mask is not None:
             expect("mask", mask, torch.uint8, rows, width // 8)
@@ -136,7 +141,27 @@ class Packed(NamedTuple):
             expect("multipliers", multipliers, torch.uint8, rows, width // GROUP)
         shape = (rows, columns) if offsets is None else (int(offsets[-1]),)
         expect("values", values, torch.int16 if multipliers is None else torch.int8, *shape)
-        return cls(columns, with_slack(values, columns), scales, mask, offsets, multipliers)
+        matrix = cls(columns, with_slack(values, columns), scales, mask, offsets, multipliers)
+        if any(matrix._block_squares(chunk).max(initial=0) >= 2**30 for chunk in row_chunks(rows, columns)):
+            raise BadInput("a block of its weights has a norm of 2^15 or more, so the kernels' sums could overflow")
+        return matrix
+
+    def _block_squares(self, rows: slice) -> np.ndarray:
+        """The squared norms of these rows' blocks, leaving out empty ones. Nothing is expanded."""
+        unit = WORD if self.multipliers is None else GROUP  # columns whose values are counted together
+        if self.mask is None or self.row_offsets is None:
+            values = self.values[rows].flatten()
+            in_a_row = (self.columns - np.arange(0, padded(self.columns), unit)).clip(0, unit)
+            counts = np.tile(in_a_row, (rows.stop - rows.start, 1))
+        else:
+            values = self.values[int(self.row_offsets[rows.start]) : int(self.row_offsets[rows.stop])]
+            counts = np.bitwise_count(self.mask[rows].cpu().contiguous().numpy().view(f"u{unit // 8}"))
+        integers = values.cpu().numpy()
+        if self.multipliers is not None:
+            integers = integers * self.multipliers[rows].cpu().numpy().ravel().repeat(counts.ravel())
+        firsts = np.arange(0, counts.shape[1], arithmetic.BLOCK // unit)
+        sizes = np.add.reduceat(counts, firsts, axis=1, dtype=np.int64).ravel()
+        return np.add.reduceat(np.square(integers, dtype=np.int64), (sizes.cumsum() - sizes)[sizes > 0])
 
     @property
     def rows(self) -> int:

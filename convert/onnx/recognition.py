@@ -10,7 +10,7 @@ from onnx import ModelProto, NodeProto, numpy_helper
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...sparse_ops import BadInput, DenseLinear, arithmetic
+from ...sparse_ops import BadInput, DenseLinear
 from ...sparse_ops.backend import ops
 from ...sparse_ops.modules import Embedding, Matrix
 from ...sparse_ops.packed import Packed, padded, row_chunks
@@ -59,10 +59,6 @@ def is_our_export(model: ModelProto) -> bool:
 
 def _packed(integers: Tensor, scales: Tensor, may_be_sparse: bool) -> Packed:
     rows, columns = integers.shape
-    for chunk in row_chunks(rows, columns):
-        blocks = pad(integers[chunk].double(), (0, -columns % arithmetic.BLOCK)).view(-1, arithmetic.BLOCK)
-        if blocks.square_().sum(1).max() >= 2**30:
-            raise BadInput("a block of its weights has a norm of 2^15 or more")
     if not may_be_sparse or integers.count_nonzero() > SPARSE_BELOW * rows * columns:
         return Packed.checked(columns, integers, scales)
     kept = integers != 0

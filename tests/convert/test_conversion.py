@@ -190,6 +190,14 @@ def test_damage_is_refused(files, cli, damage):
     assert (result.status, json.loads(result.out)["ok"]) == (1, False)
 
 
+def test_weights_that_could_overflow_are_refused_despite_their_hashes(files):
+    edit_tensors(shard(files), lambda x: x["model.layers.1.mlp.up_proj.b.values"].fill_(30000))
+    digests = {name: get_hash(x) for name, x in load_file(shard(files)).items()}
+    edit_json(files.checkpoint / "samebits.json", sha256={shard(files).name: digests})
+    with pytest.raises(Damaged, match=r"layers\.1\.mlp\.up_proj\.b: a block of its weights has a norm of 2"):
+        load(files.checkpoint)
+
+
 def test_other_folders_are_refused(files):
     with pytest.raises(BadInput, match="not a samebits checkpoint"):
         load(files.base)
