@@ -44,12 +44,14 @@ def staged_checkpoint(target: Path, overwrite: bool) -> Iterator[Path]:
 
 
 def in_shards(groups: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """It refills one dictionary, so that a caller's loop variable does not keep the last shard beside the next."""
     shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in (item for group in groups for item in group.items()):
         if shard and size + tensor.nbytes > SHARD_BYTES:
             yield shard
-            shard, size = {}, 0
+            shard.clear()
+            size = 0
         shard[name] = tensor.cpu().contiguous()
         size += tensor.nbytes
     yield shard
