@@ -20,7 +20,8 @@ def is_onnx(given: str) -> bool:
 
 def run(args: argparse.Namespace, print_verdict: Callable[[Any], None]) -> int:
     from samebits.sparse_ops import BadInput
-    from samebits.verify.graphs import GraphReceipt, verify_onnx
+    from samebits.verify.graphs import verify_onnx
+    from samebits.verify.receipts import GraphReceipt
 
     if not is_onnx(args.checkpoint):
         raise BadInput(f"--inputs goes with an ONNX model, which {args.checkpoint} is not")

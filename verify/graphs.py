@@ -1,66 +1,29 @@
-"""Runs an ONNX model every way there is, says whether the bytes agree, and keeps receipts."""
+"""Runs an ONNX model every way there is, and says whether the bytes agree."""
 
-import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import onnxruntime
 import torch
 from torch import Tensor
 
-from ..convert.hub import read_json
 from ..convert.onnx.importing import OnnxModule, from_onnx, model_file
 from ..convert.onnx.recognition import is_our_export
 from ..sparse_ops import BadInput, Native, Reference, instruction_sets, use_backend
-from ..sparse_ops.general import arithmetic
 from ..sparse_ops.general.randomness import restart_stream
 from ..sparse_ops.ranks import Ranks
 from .feeds import read_feeds, seeded_feeds
 from .hashes import get_hash
 from .inputs import SEEDED_TOKENS
-from .receipts import VERSION, _hardware, _software
+from .receipts import GraphReceipt
 from .runners import choose_devices, threads
 from .verdict import Run, Status, Verdict
 
 Feeds = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class GraphReceipt:
-    model_hash: str
-    input_hash: str
-    output_hash: str
-    seeded: dict[str, int] | None  # `seed` and `tokens`, unless the inputs came from a file
-    nodes: dict[str, str]  # the hash of each one's outputs, in order
-    software: dict[str, str] = field(default_factory=_software)
-    hardware: dict[str, Any] = field(default_factory=_hardware)
-
-    def write(self, path: Path) -> None:
-        content = {"receipt_version": VERSION, "general_arithmetic_version": arithmetic.VERSION} | asdict(self)
-        path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        content = read_json(path)
-        if "nodes" not in content:
-            raise BadInput(f"{path} is not the receipt of an ONNX model")
-        for key, known in (("receipt_version", VERSION), ("general_arithmetic_version", arithmetic.VERSION)):
-            if content.get(key) != known:
-                raise BadInput(f"{path}: its {key} is {content.get(key)}, but this samebits reads {known}")
-        kinds: dict[str, Any] = dict.fromkeys(("model_hash", "input_hash", "output_hash"), str)
-        kinds |= {"seeded": dict | None, "nodes": dict, "software": dict, "hardware": dict}
-        for key, kind in kinds.items():
-            if key not in content or not isinstance(content[key], kind):
-                raise BadInput(f"{path}: its '{key}' is missing or of the wrong type")
-        if (given := content["seeded"]) is not None and not (
-            {key: type(x) for key, x in given.items()} == {"seed": int, "tokens": int} and given["tokens"] > 0
-        ):
-            raise BadInput(f"{path}: its 'seeded' is not a seed and a count of tokens")
-        return cls(**{key: content[key] for key in kinds})
 
 
 @dataclass

@@ -55,7 +55,7 @@ def _onnx_trace(model: SamebitsForCausalLM, path: Path, ids: Tensor, cached: boo
     """Exporting again, under hooks, tells which value of the graph each module gave."""
     with tracing(model, keep=lambda value: value.text) as values:
         build_onnx(model, lambda name, _: onnx.TensorProto(name=name))
-    graph = onnx.load(path, load_external_data=False)
+    graph = onnx.load(path, format="protobuf", load_external_data=False)
     present = {name for node in graph.graph.node for name in node.output}
     names = [name for name in dict.fromkeys(values.values()) if name in present]
     graph.graph.output.extend(onnx.helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, None) for x in names)

@@ -5,7 +5,7 @@ import platform
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from ..convert import SamebitsForCausalLM
 from ..convert.hub import read_json
 from ..sparse_ops import BadInput, Sampler, arithmetic, instruction_sets
+from ..sparse_ops.general import arithmetic as general
 from .bench.timing import processor
 from .generation import Generation
 from .hashes import get_hash
@@ -20,21 +21,40 @@ from .tracing import tracing
 
 VERSION = 1
 PACKAGES = ("samebits", "torch", "transformers", "onnxruntime", "numpy", "scipy")
-FIELDS: dict[str, Any] = {
-    "model_hash": str,
-    "input_ids": list,
-    "input_hash": str,
-    "output_hash": str,
-    "layers": dict,
-    "prompt": str | None,
-    "chat": bool,
-    "sampling": dict | None,
-    "new_tokens": list | None,
-    "text": str | None,
-    "seconds": int | float | None,
-    "software": dict,
-    "hardware": dict,
-}
+
+
+class Layout(NamedTuple):
+    subject: str
+    version_key: str  # which also tells the two kinds of receipt apart
+    version: int
+    fields: dict[str, Any]  # and their types
+
+
+COMMON = {"model_hash": str, "input_hash": str, "output_hash": str, "software": dict, "hardware": dict}
+PROMPT = {"input_ids": list, "layers": dict, "prompt": str | None, "chat": bool}
+GENERATION = {"sampling": dict | None, "new_tokens": list | None, "text": str | None, "seconds": int | float | None}
+LLAMA = Layout("a checkpoint", "arithmetic_version", arithmetic.VERSION, COMMON | PROMPT | GENERATION)
+GRAPH = Layout(
+    "an ONNX model", "general_arithmetic_version", general.VERSION, COMMON | {"seeded": dict | None, "nodes": dict}
+)
+
+
+def _write(path: Path, layout: Layout, fields: dict[str, Any]) -> None:
+    content = {"receipt_version": VERSION, layout.version_key: layout.version} | fields
+    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
+def _read(path: Path, layout: Layout) -> dict[str, Any]:
+    content = read_json(path)
+    if content.get("receipt_version", VERSION) == VERSION and layout.version_key not in content:
+        raise BadInput(f"{path} is not the receipt of {layout.subject}")
+    for key, known in (("receipt_version", VERSION), (layout.version_key, layout.version)):
+        if (found := content.get(key)) != known:
+            raise BadInput(f"{path}: its {key} is {found}, but this samebits reads {known}; upgrade samebits")
+    for key, kind in layout.fields.items():
+        if key not in content or not isinstance(content[key], kind):
+            raise BadInput(f"{path}: its '{key}' is missing or of the wrong type")
+    return {key: content[key] for key in layout.fields}
 
 
 def _software() -> dict[str, str]:
@@ -68,23 +88,12 @@ class Receipt:
     hardware: dict[str, Any] = field(default_factory=_hardware)
 
     def write(self, path: Path) -> None:
-        content = {"receipt_version": VERSION, "arithmetic_version": arithmetic.VERSION} | asdict(self)
-        path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        _write(path, LLAMA, asdict(self))
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
-        content = read_json(Path(path))
-        if "receipt_version" not in content:
-            raise BadInput(f"{path} is not a samebits receipt")
-        for key, known in (("receipt_version", VERSION), ("arithmetic_version", arithmetic.VERSION)):
-            if content.get(key) != known:
-                raise BadInput(
-                    f"{path}: its {key} is {content.get(key)}, but this samebits reads {known}; upgrade samebits"
-                )
-        for key, kind in FIELDS.items():
-            if key not in content or not isinstance(content[key], kind):
-                raise BadInput(f"{path}: its '{key}' is missing or of the wrong type")
-        receipt = cls(**{key: content[key] for key in FIELDS})
+        content = _read(Path(path), LLAMA)
+        receipt = cls(**content)
         if (receipt.sampling is None) != (receipt.new_tokens is None):
             raise BadInput(f"{path}: it must have both 'sampling' and 'new_tokens', or neither")
         for key in ("input_ids", "new_tokens"):
@@ -96,6 +105,29 @@ class Receipt:
             Sampler(**receipt.sampling or {})
         except (TypeError, BadInput) as error:
             raise BadInput(f"{path}: its 'sampling' is not valid: {error}") from error
+        return receipt
+
+
+@dataclass(frozen=True)
+class GraphReceipt:
+    model_hash: str
+    input_hash: str
+    output_hash: str
+    seeded: dict[str, int] | None  # `seed` and `tokens`, unless the inputs came from a file
+    nodes: dict[str, str]  # the hash of each one's outputs, in order
+    software: dict[str, str] = field(default_factory=_software)
+    hardware: dict[str, Any] = field(default_factory=_hardware)
+
+    def write(self, path: Path) -> None:
+        _write(path, GRAPH, asdict(self))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        receipt = cls(**_read(path, GRAPH))
+        if (given := receipt.seeded) is not None and not (
+            {key: type(x) for key, x in given.items()} == {"seed": int, "tokens": int} and given["tokens"] > 0
+        ):
+            raise BadInput(f"{path}: its 'seeded' is not a seed and a count of tokens")
         return receipt
 
 

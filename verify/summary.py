@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
 from torch import Tensor, nn
 
 from ..convert import SamebitsForCausalLM, load
@@ -16,6 +15,7 @@ from ..convert.compressed import InModel
 from ..convert.layers import LayerReport
 from ..convert.legacy import Source, find_factors, read_factors, short_name
 from ..convert.onnx.files import MODEL
+from ..convert.onnx.importing import read_model
 from ..convert.pickles import read_pickle
 from ..convert.weights import has_weights
 from ..sparse_ops import BadInput
@@ -58,12 +58,7 @@ class Contents:
 
 
 def _onnx(path: Path) -> Contents:
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except DecodeError as error:
-        raise BadInput(f"{path} is not a whole ONNX file") from error
-    if not model.graph.node:
-        raise BadInput(f"{path} holds no ONNX graph")
+    model = read_model(path)
 
     def described(values: list[onnx.ValueInfoProto]) -> str:
         shapes = ([str(d.dim_param or d.dim_value) for d in x.type.tensor_type.shape.dim] for x in values)

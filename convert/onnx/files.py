@@ -46,7 +46,7 @@ def onnx_path(given: str | Path) -> Path:
 def find_difference(path: Path, model: SamebitsForCausalLM) -> str | None:
     """Compares every node and every value, used by a prompt or not, with what `model` exports."""
     try:
-        found = onnx.load(path, load_external_data=False)
+        found = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
         return "it is not a whole ONNX file"
     stored, wrong = {tensor.name: tensor for tensor in found.graph.initializer}, []
