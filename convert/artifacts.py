@@ -13,9 +13,10 @@ from ..sparse_ops.errors import about
 from ..sparse_ops.modules import Linear
 from .assemble import named_tensors, take_linear
 from .checkpoint import check_digests
-from .config import SamebitsConfig, check_versions, versions
+from .config import SamebitsConfig, versions
 from .digest import tensor_digest
 from .pickles import read_pickle, write_pickle
+from .versions import read_versions
 
 FIELDS: dict[str, dict[str, Any]] = {
     "layer": {"m": int, "n": int},
@@ -50,7 +51,7 @@ def read_artifact(path: Path) -> dict[str, Any]:
     with about(path):
         if not is_artifact(content):
             raise BadInput("samebits did not write this file; factors go through `samebits convert` first")
-        check_versions(content)
+        read_versions(content, versions())
         for key, kind in (FIELDS[content["samebits"]] | {"tensors": dict, "sha256": dict}).items():
             if key not in content or not isinstance(content[key], kind):
                 raise Damaged(f"it is damaged: its '{key}' is missing or of the wrong type")

@@ -15,9 +15,10 @@ from transformers import GenerationConfig
 from ..sparse_ops import BadInput, Damaged
 from ..sparse_ops.errors import about
 from . import hub
-from .config import SamebitsConfig, check_versions, parse_config
+from .config import SamebitsConfig, parse_config, versions
 from .digest import tensor_digest
 from .staging import check_folder, staged_folder
+from .versions import read_versions
 
 MANIFEST = "samebits.json"
 # Not transformers' own names, so that a stock Llama class finds no weights and fails, rather than start at random.
@@ -94,7 +95,7 @@ def recorded_errors(checkpoint: Path) -> dict[str, float]:
 def stored_config(settings: dict[str, Any]) -> SamebitsConfig:
     if settings.get("model_type") != "samebits":
         raise BadInput("it is not a samebits checkpoint; make one with `samebits convert`")
-    check_versions(settings)
+    read_versions(settings, versions())
     return parse_config(settings)
 
 

@@ -35,12 +35,6 @@ def check_context(config: SamebitsConfig, tokens: int) -> None:
         raise BadInput(f"{tokens} tokens are more than the model's sliding window of {limit}, which is unsupported")
 
 
-def check_versions(settings: dict[str, Any]) -> None:
-    for key, known in (("format_version", FORMAT_VERSION), ("arithmetic_version", arithmetic.VERSION)):
-        if str(settings.get(key)) != str(known):
-            raise BadInput(f"its {key} is {settings.get(key)}, but this samebits reads {known}; upgrade samebits")
-
-
 def versions() -> dict[str, int]:
     return {"format_version": FORMAT_VERSION, "arithmetic_version": arithmetic.VERSION}
 
@@ -56,7 +50,7 @@ def parse_config(settings: dict[str, Any]) -> SamebitsConfig:
     _check_sizes(settings)  # first, since transformers makes lists as long as the model
     dropped = ("model_type", "auto_map", "torch_dtype", "transformers_version", "_name_or_path")
     kept = {key: value for key, value in settings.items() if key not in dropped}
-    kept |= versions() | {"architectures": ["SamebitsForCausalLM"], "dtype": "float32"}
+    kept = versions() | kept | {"architectures": ["SamebitsForCausalLM"], "dtype": "float32"}
     try:
         config = SamebitsConfig(**copy.deepcopy(kept))
     except Exception as error:  # transformers' validators have no common base class
@@ -100,6 +94,7 @@ def from_base_settings(settings: dict[str, Any]) -> SamebitsConfig:
     if settings.get("quantization_config"):
         raise BadInput("a quantised base model is unsupported; give one with floating-point weights")
     _check_sizes(settings)
+    settings = settings | versions()
     config = parse_config(settings if kind == "llama" else _as_llama(kind, settings))
     rotary(config)
     return config

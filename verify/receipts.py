@@ -12,7 +12,9 @@ from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
 from ..convert.hub import read_json
+from ..convert.versions import read_versions
 from ..sparse_ops import BadInput, Sampler, arithmetic, instruction_sets
+from ..sparse_ops.errors import about
 from ..sparse_ops.general import arithmetic as general
 from .bench.timing import processor
 from .generation import Generation
@@ -48,9 +50,8 @@ def _read(path: Path, layout: Layout) -> dict[str, Any]:
     content = read_json(path)
     if content.get("receipt_version", VERSION) == VERSION and layout.version_key not in content:
         raise BadInput(f"{path} is not the receipt of {layout.subject}")
-    for key, known in (("receipt_version", VERSION), (layout.version_key, layout.version)):
-        if (found := content.get(key)) != known:
-            raise BadInput(f"{path}: its {key} is {found}, but this samebits reads {known}; upgrade samebits")
+    with about(path):
+        read_versions(content, {"receipt_version": VERSION, layout.version_key: layout.version})
     for key, kind in layout.fields.items():
         if key not in content or not isinstance(content[key], kind):
             raise BadInput(f"{path}: its '{key}' is missing or of the wrong type")

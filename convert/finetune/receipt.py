@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from ...sparse_ops import BadInput
+from ...sparse_ops.errors import about
 from ...sparse_ops.general import arithmetic
 from ..hub import read_json
+from ..versions import read_versions
 from .settings import Settings
 
 NAME = "finetune.json"
@@ -51,9 +53,9 @@ class TrainingReceipt:
         content = read_json(Path(path))
         if "finetune_version" not in content:
             raise BadInput(f"{path} is not the receipt of a fine-tuning")
-        for key, known in VERSIONS.items():
-            if (found := content.pop(key, None)) != known:
-                raise BadInput(f"{path}: its {key} is {found}, but this samebits reads {known}; upgrade samebits")
+        with about(path):
+            read_versions(content, VERSIONS)
+        content = {key: value for key, value in content.items() if key not in VERSIONS}
         try:
             receipt = cls(Settings(**content.pop("settings")), **content)
             if not isinstance(receipt.steps, list) or len(receipt.steps) != receipt.settings.steps:

@@ -7,9 +7,10 @@ import pytest
 import torch
 from helpers import assert_same
 
-from samebits.convert import from_onnx, load
-from samebits.sparse_ops import seeded
-from samebits.verify import get_hash
+from samebits.convert import config, from_onnx, load
+from samebits.convert.finetune import TrainingReceipt, receipt
+from samebits.sparse_ops import arithmetic, seeded
+from samebits.verify import get_hash, receipts
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/hashes.json"))
 IDS = seeded.integers((1, 48), 64, 0)
@@ -76,3 +77,14 @@ def test_a_fine_tuning_replays(hashes, cli, tmp_path):
     result = cli("finetune", LLAMA, "--text", "text.txt", "--replay", "tuned/finetune.json", "--output", tmp_path / "t")
     assert result.status == 0, result.out + result.err
     assert get_hash(load(tmp_path / "t")) == hashes["tuned"]["model"]
+
+
+def test_later_versions_still_read_them(hashes, monkeypatch):
+    for module, name in ((config, "FORMAT_VERSION"), (arithmetic, "VERSION"), (receipts, "VERSION")):
+        monkeypatch.setattr(module, name, 99)
+    monkeypatch.setattr(receipt, "VERSIONS", dict.fromkeys(receipt.VERSIONS, 99))
+    for path in (LLAMA, "model.pt"):
+        assert get_hash(model := load(path)) == hashes[path]["model"]
+        assert model.config.format_version < 99  # so that saving it again does not shut out older releases
+    assert receipts.Receipt.read("receipts/generation.json").model_hash == hashes[LLAMA]["model"]
+    assert TrainingReceipt.read("tuned/finetune.json").output_hash == hashes["tuned"]["model"]
