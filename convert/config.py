@@ -31,6 +31,8 @@ def context_limit(config: SamebitsConfig) -> int | None:
 
 
 def check_context(config: SamebitsConfig, tokens: int) -> None:
+    if tokens > arithmetic.MAX_KEYS:
+        raise BadInput(f"{tokens} tokens are more than the limit of {arithmetic.MAX_KEYS}")
     if (limit := context_limit(config)) is not None and tokens > limit:
         raise BadInput(f"{tokens} tokens are more than the model's sliding window of {limit}, which is unsupported")
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..convert.base import BaseModel
+from ..convert.documents import file_ids
 from ..convert.hf import load_model
 from ..convert.hub import load_tokenizer
-from ..convert.texts import read_documents, token_ids
 from ..sparse_ops import BadInput
 from .quality import agreement, stock_model
 
@@ -43,7 +43,8 @@ def evaluate(
     advance: Callable[[float], None] = lambda done: None,
 ) -> Evaluation:
     """The text is tokenised whole and cut into windows that do not overlap. A shorter text is one window."""
-    model, ids = load_model(checkpoint, device), token_ids(load_tokenizer(checkpoint), read_documents(Path(text)))
+    model, limit = load_model(checkpoint, device), windows and windows * context
+    ids = file_ids(load_tokenizer(checkpoint), Path(text), model.config.vocab_size, limit)
     if min(context, len(ids)) < 2:
         raise BadInput(f"{text} has {len(ids)} tokens and the context is {context}; each must be at least 2")
     context = min(context, len(ids))

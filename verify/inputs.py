@@ -11,8 +11,8 @@ from ..sparse_ops import BadInput, seeded
 SEEDED_TOKENS = 48  # enough for the many-token kernels, and for more than one block of the cache
 
 
-def tokenise(checkpoint: str | Path, text: str) -> Tensor:
-    ids = token_ids(load_tokenizer(checkpoint), text)
+def tokenise(checkpoint: str | Path, text: str, limit: int | None = None) -> Tensor:
+    ids = token_ids(load_tokenizer(checkpoint), text, limit)
     if not len(ids):
         raise BadInput("the text is empty")
     return ids[None]

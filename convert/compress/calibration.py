@@ -8,22 +8,23 @@ from torch import Tensor
 
 from ...sparse_ops import BadInput, Sampler, seeded
 from ..base import BaseModel
+from ..documents import file_ids
 from ..hf import build_model
 from ..hub import load_tokenizer
-from ..texts import read_documents, token_ids
 from .settings import Settings
 
 BATCH = 32
 
 
-def from_file(base_model: str | Path, path: Path, settings: Settings) -> Tensor:
-    ids = token_ids(load_tokenizer(base_model), read_documents(path))
+def from_file(base: BaseModel, path: Path, settings: Settings) -> Tensor:
+    assert base.folder is not None
+    ids = file_ids(load_tokenizer(base.folder), path, base.config.vocab_size, settings.samples * settings.context)
     if (enough := len(ids) // settings.context) < settings.samples:
         raise BadInput(
             f"{path} has enough text for {enough} samples of {settings.context} tokens, not {settings.samples}; "
             "give more text, or lower --samples or --context"
         )
-    return ids[: settings.samples * settings.context].view(settings.samples, -1)
+    return ids.view(settings.samples, -1)
 
 
 def self_written(base: BaseModel, settings: Settings, advance: Callable[[float], None]) -> Tensor:

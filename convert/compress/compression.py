@@ -19,7 +19,7 @@ from ...sparse_ops.devices import find_device
 from ...sparse_ops.ranks import Ranks, join_ranks
 from ..base import BaseModel
 from ..checkpoint import check_target
-from ..config import block_shapes
+from ..config import block_shapes, check_context
 from ..conversion import convert
 from ..digest import tensor_digest
 from ..layers import Progress
@@ -107,7 +107,7 @@ def compress(
             check_folder(Path(save_legacy), overwrite)
             if Path(save_legacy).resolve().is_relative_to(Path(output).resolve()):
                 raise BadInput("--save_legacy must be a folder outside the output")
-        given = calibration.from_file(base_model, Path(calibration_file), settings) if calibration_file else None
+        given = calibration.from_file(base, Path(calibration_file), settings) if calibration_file else None
         work.open(_job(base, settings, given), overwrite)
         write = partial(calibration.self_written, base, settings, partial(phases, "writing calibration text"))
         return work.kept("tokens.pt", write).clone() if given is None else given
@@ -122,6 +122,7 @@ def compress(
 
     place, ranks = find_device(device or ("cuda" if torch.cuda.is_available() else "cpu")), join_ranks(PATIENCE)
     base = BaseModel.open(base_model)
+    check_context(base.config, settings.context)
     blocks, model = settings.chosen_blocks(base.config.num_hidden_layers), FloatModel(base, place)
     ids = ranks.from_first(start)
     work.folder.mkdir(parents=True, exist_ok=True)  # on a rank with a disk of its own

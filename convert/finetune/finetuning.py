@@ -18,11 +18,11 @@ from ..checkpoint import check_target, staged_checkpoint, write_checkpoint
 from ..compress.workspace import Workspace
 from ..config import check_context
 from ..digest import tensor_digest, tensors_digest
+from ..documents import file_ids
 from ..hf import SamebitsForCausalLM, build_model, load_model
 from ..hub import load_tokenizer
 from ..pickles import write_pickle
 from ..staging import staged_file
-from ..texts import read_documents, token_ids
 from .receipt import NAME, TrainingReceipt
 from .settings import Settings
 from .trainer import Trainer
@@ -33,12 +33,11 @@ Progress = Callable[[int, float], None]  # a finished step, counted from 1, and 
 
 
 def _token_ids(tokenizer: Any, text: Path, model: SamebitsForCausalLM, settings: Settings) -> Tensor:
-    ids, needed = token_ids(tokenizer, read_documents(text)), settings.batch * settings.context + 1
+    check_context(model.config, settings.context)
+    ids, needed = file_ids(tokenizer, text, model.config.vocab_size), settings.batch * settings.context + 1
     if len(ids) < needed:
         found = f"has only {len(ids)} tokens" if len(ids) else "is empty"
         raise BadInput(f"{text} {found}, and one step takes {needed}; give more text, or lower --batch or --context")
-    model.model.embed_tokens.check(ids.max())
-    check_context(model.config, settings.context)
     return ids
 
 

@@ -10,7 +10,6 @@ from samebits.convert.compress.factorise import OURS, PUBLISHED, factorise
 from samebits.convert.compress.fitting import Fitter
 from samebits.convert.compress.floats import largest
 from samebits.convert.compress.plan import share_density
-from samebits.convert.texts import read_documents
 from samebits.sparse_ops import BadInput, DenseLinear, SparsifiedLinear, seeded
 from samebits.verify import get_hash
 from samebits.verify.quality import agreement
@@ -119,15 +118,6 @@ def test_very_sparse_factors_still_convert(files, sparsity):
     errors = []
     compress(files.base, files.root / "out", Settings(sparsity, **QUICK), progress=lambda x, _: errors.append(x.error))
     assert 0.9 < max(errors) < 1
-
-
-def test_json_lines(tmp_path):
-    path = tmp_path / "text.jsonl"
-    path.write_bytes('\ufeff{"text": "a\u2028b"}\r\n\r\n"c"\r\n'.encode())
-    assert read_documents(path) == "a\u2028b\n\nc"
-    path.write_text('"a"\n{"content": "b"}')
-    with pytest.raises(BadInput, match="line 2"):
-        read_documents(path)
 
 
 @pytest.mark.parametrize(

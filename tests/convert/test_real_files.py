@@ -13,7 +13,6 @@ from published import compressed_layer, pickled, whole_model
 from safetensors.torch import load_file, save_file
 
 from samebits.convert import convert, hub, load, weights
-from samebits.convert.texts import read_documents
 from samebits.sparse_ops import BadInput
 from samebits.verify import get_hash
 
@@ -202,7 +201,6 @@ def test_text_from_windows(files, cli, suffix, text):
     paths = files.root / f"clean.{suffix}", files.root / f"windows.{suffix}"
     paths[0].write_text(text)
     paths[1].write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert read_documents(paths[0]) == read_documents(paths[1])
     scores = [cli("eval", files.checkpoint, "--text", path) for path in paths]
     assert (scores[1].status, scores[1].out) == (0, scores[0].out)
 
