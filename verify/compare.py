@@ -1,12 +1,14 @@
 """Where, and by how much, two nested results differ."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+import reprlib
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import Cache
+
+from .leaves import Kind, leaves
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -24,31 +26,21 @@ class Difference:
         return f"{self.path} {self.summary}".strip()
 
 
-def leaves(value: Any, path: str = "") -> dict[str, Any]:
-    """The tensors and plain values inside, by path."""
-    if isinstance(value, Cache):
-        value = [{name: getattr(layer, name, None) for name in ("keys", "values")} for layer in value.layers]
-    if isinstance(value, Mapping):
-        parts = [(f"{path}.{key}", item) for key, item in value.items()]
-    elif isinstance(value, list | tuple):
-        parts = [(f"{path}[{index}]", item) for index, item in enumerate(value)]
-    elif is_dataclass(value):
-        parts = [(f"{path}.{field.name}", getattr(value, field.name)) for field in fields(value)]
-    elif isinstance(value, Tensor | bool | int | float | str | None):
-        return {path: value}
-    elif hasattr(value, "__array__"):
-        return {path: torch.as_tensor(value)}
-    else:
-        return leaves(vars(value), path) if hasattr(value, "__dict__") and not callable(value) else {}
-    return {inner: leaf for place, item in parts for inner, leaf in leaves(item, place).items()}
+def copied(found: dict[str, Any]) -> dict[str, Any]:
+    """Leaves, with the tensors copied to the CPU so that nothing later can change them."""
+    return {
+        path: leaf.detach().to_dense().to("cpu", copy=True).contiguous() if isinstance(leaf, Tensor) else leaf
+        for path, leaf in found.items()
+    }
 
 
 def snapshot(value: Any) -> dict[str, Any]:
-    """`leaves`, with the tensors copied to the CPU so that nothing later can change them."""
-    return {
-        path: leaf.detach().to_dense().to("cpu", copy=True).contiguous() if isinstance(leaf, Tensor) else leaf
-        for path, leaf in leaves(value).items()
-    }
+    return copied(leaves(value))
+
+
+def first_nan(found: dict[str, Any]) -> str | None:
+    """The path of the first leaf that is or holds a NaN."""
+    return next((path for path, x in found.items() if (x.isnan().any() if isinstance(x, Tensor) else x != x)), None)
 
 
 def _real(x: Tensor) -> Tensor:
@@ -109,6 +101,10 @@ def _tensor_difference(
     return Difference(path, summary, element, one.item(), other.item(), ulps)
 
 
+def _shown(leaf: Any) -> str:
+    return "a tensor" if isinstance(leaf, Tensor) else repr(leaf) if isinstance(leaf, Kind) else reprlib.repr(leaf)
+
+
 def first_difference(
     expected: dict[str, Any], actual: dict[str, Any], rtol: float | None = None, atol: float | None = None
 ) -> Difference | None:
@@ -117,12 +113,11 @@ def first_difference(
         if path not in expected or path not in actual:
             return Difference(path, "is missing" if path in expected else "is new")
         one, other = expected[path], actual[path]
-        if isinstance(one, float) and isinstance(other, float):
-            one, other = torch.tensor(one, dtype=torch.float64), torch.tensor(other, dtype=torch.float64)
+        if type(one) is type(other) and isinstance(one, float | complex):
+            one, other = torch.from_numpy(np.array(one)), torch.from_numpy(np.array(other))
         if isinstance(one, Tensor) and isinstance(other, Tensor):
             if difference := _tensor_difference(path, one, other, rtol, atol):
                 return difference
         elif type(one) is not type(other) or one != other:
-            was, now = ("a tensor" if isinstance(x, Tensor) else repr(x) for x in (one, other))
-            return Difference(path, f"was {was} and is {now}")
+            return Difference(path, f"was {_shown(one)} and is {_shown(other)}")
     return None

@@ -1,6 +1,7 @@
 """`Verify`: runs any torch model before and after a change, and raises if its outputs moved."""
 
 import copy
+import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ContextDecorator, contextmanager
@@ -14,7 +15,8 @@ from torch import Tensor, distributed, nn
 from torch.utils._pytree import tree_map_only
 
 from ..sparse_ops import seeded
-from .compare import Difference, first_difference, leaves, snapshot
+from .compare import Difference, copied, first_difference, first_nan, snapshot
+from .leaves import Kind, Opaque, leaves
 from .tracing import Trace, first_parting, tracing
 
 T = TypeVar("T")
@@ -76,14 +78,24 @@ def _borrowed(model: nn.Module, device: torch.device | str | None, eval_mode: bo
             model.to(home)
 
 
-def _gradients(output: Any, sources: dict[str, Tensor]) -> dict[str, Tensor | None]:
+def _gradients(output: dict[str, Any], sources: dict[str, Tensor]) -> dict[str, Tensor | None]:
     """Of a seeded mix of the outputs, since a plain sum is constant after a softmax. `.grad` is untouched."""
-    ends = {path: x for path, x in leaves(output).items() if isinstance(x, Tensor) and x.requires_grad}
+    ends = {path: x for path, x in output.items() if isinstance(x, Tensor) and x.requires_grad}
     if not ends or not sources:
         raise VerificationError("backward=True, but no output depends on anything that has a gradient")
     mixes = [seeded.uniform(tuple(x.shape), path).to(x) for path, x in ends.items()]
     found = torch.autograd.grad(list(ends.values()), list(sources.values()), mixes, allow_unused=True)
     return {name: snapshot(gradient)[""] for name, gradient in zip(sources, found, strict=True)}
+
+
+def _check_comparable(output: dict[str, Any]) -> None:
+    for path, leaf in output.items():
+        if isinstance(leaf, Opaque):
+            raise VerificationError(
+                f"the output{path} is {leaf}, whose contents cannot be compared; wrap the model to return its values"
+            )
+    if not any(x.numel() if isinstance(x, Tensor) else not isinstance(x, Kind | None) for x in output.values()):
+        raise VerificationError("the model returned nothing to compare")
 
 
 def _in_group() -> bool:
@@ -165,11 +177,9 @@ class Verify(ContextDecorator):
                 sources |= {f"input {path}": x.requires_grad_() for path, x in floats.items()}
                 args, kwargs = tree_map_only(Tensor, Tensor.clone, (args, kwargs))  # the model may work in place
             with tracing(self.model) as trace:
-                output = self.model(*args, **kwargs)
-            result = _Result(snapshot(output), trace, _gradients(output, sources) if self.backward else {})
-        if all(leaf is None for leaf in result.output.values()):
-            raise VerificationError("the model returned nothing to compare")
-        return result
+                output = leaves(self.model(*args, **kwargs), consume=True)
+            _check_comparable(output)
+            return _Result(copied(output), trace, _gradients(output, sources) if self.backward else {})
 
     def _compare(self, before: _Result, after: _Result) -> None:
         if difference := first_difference(before.output, after.output, self.rtol, self.atol):
@@ -178,18 +188,25 @@ class Verify(ContextDecorator):
                 f"the first module that differs is {module}: {inner}; at the output" if module else "the output differs"
             )
             raise VerificationError(f"{where}: {difference}", module, inner)
-        for path, x in after.output.items():
-            if isinstance(x, Tensor) and x.isnan().any():
-                raise VerificationError(f"the output{path} holds NaN both before and after, which proves nothing")
+        if (path := first_nan(after.output)) is not None:
+            raise VerificationError(f"the output{path} holds NaN both before and after, which proves nothing")
         shared = [name for name in before.gradients if name in after.gradients]
-        if self.backward and not shared:
-            raise VerificationError("backward=True, but no parameter or input has a gradient both before and after")
         for name in reversed(shared):
             if difference := first_difference(
                 {"": before.gradients[name]}, {"": after.gradients[name]}, self.rtol, self.atol
             ):
                 module = name.removeprefix("parameter ").rpartition(".")[0] if name.startswith("parameter") else None
                 raise VerificationError(f"the gradient of {name} differs: {difference}", module, difference)
+        if self.backward and all(after.gradients[name] is None for name in shared):
+            raise VerificationError("backward=True, but no parameter or input has a gradient both before and after")
+        if source := first_nan({name: after.gradients[name] for name in shared}):
+            raise VerificationError(f"the gradient of {source} holds NaN both before and after, which proves nothing")
+
+    def __call__(self, function: Any) -> Any:
+        lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+        if any(is_lazy(function) for is_lazy in lazy):
+            raise TypeError("this function returns before its body has run; put `with Verify(...)` inside it")
+        return super().__call__(function)
 
     def __enter__(self) -> Self:
         if self.enable:

@@ -12,10 +12,13 @@ from transformers.utils import ModelOutput
 
 from ..convert.digest import lines_digest, map_digest, tensor_digest
 from ..convert.shares import module_digests
+from .leaves import added_attributes, cache_states
 
 
 def get_hash(value: Any) -> str:
     """Of a tensor's dtype, shape and raw bytes; of a module's parameters and buffers; or of any nesting of these."""
+    if isinstance(value, dict | list | tuple | np.ndarray | int | float | str) and (added := added_attributes(value)):
+        raise TypeError(f"cannot hash a {type(value).__name__} with the attribute '{min(added)}'; hash its parts")
     match value:
         case Tensor():
             return tensor_digest(value)
@@ -26,7 +29,7 @@ def get_hash(value: Any) -> str:
         case ModelOutput():  # by position, since transformers has renamed fields
             return get_hash(value.to_tuple())
         case Cache():
-            return get_hash([(getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in value.layers])
+            return get_hash([list(states.values()) for states in cache_states(value)])
         case Mapping():
             return map_digest({key: get_hash(item) for key, item in value.items()})
         case list() | tuple():

@@ -14,6 +14,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from .compare import first_difference, largest_errors, snapshot
+from .leaves import Kind, Opaque, leaves
 
 
 def _flatten_cache(cache: Any) -> tuple[list[Tensor | None], list[str]]:
@@ -56,9 +57,20 @@ def _completeness(call: Any) -> tuple[int, int]:
     return len(call.flat_list), sum(x is not None for x in call.flat_list)
 
 
+def _unexported(result: Any, flat: list[Any]) -> str | None:
+    """Why no graph's outputs can stand for the whole result, of which an export sees only `flat`."""
+    if odd := [x for x in flat if not isinstance(x, Tensor | bool | int | float | None)]:
+        return f"the module gave a {type(odd[0]).__name__}, which a graph's outputs cannot be compared with"
+    exported = {id(x) for x in flat}
+    for path, leaf in leaves(result).items():
+        if isinstance(leaf, Opaque) or not (isinstance(leaf, Kind | None) or id(leaf) in exported):
+            return f"the module's output{path} is left out of an export, so it cannot be compared"
+    return None
+
+
 def _errors(expected: list[Tensor], actual: list[Tensor], rtol: float, atol: float) -> dict[str, Any]:
     forms = [[(x.dtype, list(x.shape)) for x in outputs] for outputs in (expected, actual)]
-    if forms[0] != forms[1] or not expected:
+    if forms[0] != forms[1] or not any(x.numel() for x in expected):
         return {"error": f"the module gave {forms[0]}, and the graph {forms[1]}"}
     errors = [largest_errors(one, other) for one, other in zip(expected, actual, strict=True)]
     absolute, relative = torch.tensor([row[:2] for row in errors], dtype=torch.float64).amax(0).tolist()  # keeps a NaN
@@ -85,6 +97,7 @@ class InputObserver(torch.onnx.InputObserver):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         _register_cache()
+        self._unexported: dict[int, str | None] = {}  # by call
         super().__init__(*args, **kwargs)
 
     @contextmanager
@@ -94,6 +107,7 @@ class InputObserver(torch.onnx.InputObserver):
         try:
             with super().__call__(model, store_n_calls, method_name):
                 self.info.add_inputs = self._add_named_inputs  # type: ignore[method-assign, union-attr]
+                self.info.add_outputs = self._add_outputs  # type: ignore[method-assign, union-attr, assignment]
                 yield self
         finally:
             if not was_patched:  # torch leaves the bound method behind, which ties any copy to this module
@@ -105,6 +119,22 @@ class InputObserver(torch.onnx.InputObserver):
         type(self.info).add_inputs(self.info, args, {x: kwargs[x] for x in self.info.signature_names if x in kwargs})
         # torch's pattern for the shapes is the first longest call, even one whose cache is still empty.
         self.info._best_candidate = max(self.info.inputs, key=_completeness)
+
+    def _add_outputs(self, result: Any, latency: float) -> None:
+        assert self.info is not None
+        index, flat = len(self.info.flat_outputs), pytree.tree_leaves(result)
+        self._unexported[index] = _unexported(result, flat)
+        tensors = [torch.as_tensor(x) for x in flat if isinstance(x, Tensor | bool | int | float)]
+        type(self.info).add_outputs(self.info, tuple(tensors), latency)
+
+    def _replaced_method(self, *args: Any, **kwargs: Any) -> Any:
+        assert self.info is not None
+        try:
+            return super()._replaced_method(*args, **kwargs)
+        except Exception:  # torch would pair this call's inputs with the next one's outputs
+            del self.info.inputs[len(self.info.flat_outputs) :]
+            self.info._best_candidate = max(self.info.inputs, key=_completeness, default=None)
+            raise
 
     def infer_arguments(self, index_or_args_or_kwargs: Any = None, *args: Any, **kwargs: Any) -> Any:
         """By default those of the most complete call: an empty cache would be exported as always empty."""
@@ -131,6 +161,8 @@ class InputObserver(torch.onnx.InputObserver):
             }
             row |= {"duration_torch": seconds, "ort_duration": None}
             try:
+                if reason := self._unexported[index]:
+                    raise TypeError(reason)
                 inputs = [x for x in self.infer_arguments(index, flat=True) if x is not None]
                 if len(inputs) != len(names):
                     raise ValueError(f"the call has {len(inputs)} tensors, but the graph takes {len(names)}")

@@ -61,3 +61,25 @@ def test_nan_and_a_wrong_shape_fail(observer, tmp_path):
 def test_ulps_across_zero(dtype):
     least = torch.zeros(1, dtype=dtype).nextafter(torch.ones(1, dtype=dtype))
     assert largest_errors(least, -least)[2] == 2
+
+
+def test_what_an_export_leaves_out_fails(tmp_path):
+    module, observer = Times(2.0), InputObserver()
+    extras = iter([None, {1}, "attribute"])
+
+    def forward(x):
+        y, extra = x.view(2, 4) * 2, next(extras)
+        if extra == "attribute":
+            y.extra, extra = x, None
+        return y, extra
+
+    module.forward = forward
+    with observer(module):
+        with pytest.raises(RuntimeError):
+            module(torch.ones(3))
+        for value in range(3):
+            module(torch.full((2, 4), float(value)))
+    whole, in_a_set, in_an_attribute = rows_for(observer, 2.0, tmp_path / "part.onnx", dynamic=False)
+    assert (whole["SUCCESS"], in_a_set["SUCCESS"], in_an_attribute["SUCCESS"]) == (True, False, False)
+    assert "gave a set" in in_a_set["error"]
+    assert "output[0].extra is left out" in in_an_attribute["error"]
