@@ -3,7 +3,6 @@
 import json
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,31 +16,13 @@ from ..sparse_ops.errors import about
 from . import hub
 from .config import SamebitsConfig, parse_config, versions
 from .digest import tensor_digest
-from .staging import check_folder, staged_folder
+from .staging.switching import whole_folder
 from .versions import read_versions
 
 MANIFEST = "samebits.json"
 # Not transformers' own names, so that a stock Llama class finds no weights and fails, rather than start at random.
 SHARD, SHARDS = "samebits-{:05}.safetensors", "samebits-*.safetensors"
 SHARD_BYTES = 2**29
-
-
-def _refuse_stock_model(target: Path) -> None:
-    if any(target.glob("model*.safetensors")) or any(target.glob("pytorch_model*.bin")):
-        raise BadInput(f"{target} already holds a model that is not a samebits checkpoint; choose another output")
-
-
-def check_target(target: Path, overwrite: bool) -> None:
-    """What `staged_checkpoint` will check, for a caller with long work to do first."""
-    _refuse_stock_model(target)
-    check_folder(target, overwrite)
-
-
-@contextmanager
-def staged_checkpoint(target: Path, overwrite: bool) -> Iterator[Path]:
-    _refuse_stock_model(target)
-    with staged_folder(target, overwrite, ("config.json", MANIFEST, SHARDS)) as folder:
-        yield folder
 
 
 def in_shards(groups: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
@@ -100,7 +81,7 @@ def stored_config(settings: dict[str, Any]) -> SamebitsConfig:
 
 
 def read_config(folder: Path) -> SamebitsConfig:
-    settings = hub.read_json(folder / "config.json")
+    settings = hub.read_json(whole_folder(folder) / "config.json")
     with about(folder):
         return stored_config(settings)
 

@@ -12,12 +12,13 @@ from ..sparse_ops import BadInput, SparsifiedLinear
 from . import artifacts, hub
 from .assemble import named_tensors
 from .base import BaseModel
-from .checkpoint import staged_checkpoint, write_checkpoint
+from .checkpoint import write_checkpoint
 from .compressed import InModel
 from .config import linear_shapes
 from .layers import LayerReport, Progress, convert_layers
-from .legacy import BLOCK_FOLDERS, Source, find_factors, short_name
-from .staging import staged_file, staged_folder
+from .legacy import Source, find_factors, short_name
+from .staging import reading, staged_file, staged_folder
+from .staging.kinds import CHECKPOINT, LAYERS
 
 
 def _check_other_weights(base: BaseModel, whole: InModel, path: str | Path) -> None:
@@ -56,6 +57,44 @@ def _per_layer_folder(save_per_layer: str | Path, tensors_path: str | Path | Non
     return target
 
 
+def write_conversion(
+    base: BaseModel,
+    factors: dict[str, Source],
+    bits: int,
+    progress: Progress | None,
+    folder: Path | None,
+    layers: Path | None = None,
+    file: Path | None = None,
+) -> None:
+    """Into a staged checkpoint folder, a staged folder of layers and a staged file, as far as they are given."""
+    whole: dict[str, Tensor] = {}
+    errors: dict[str, float] = {}
+
+    def note(report: LayerReport, total: int) -> None:
+        if report.error is not None:
+            errors[report.name] = float(f"{report.error:.3g}")
+        if progress:
+            progress(report, total)
+
+    def groups() -> Iterator[dict[str, Tensor]]:
+        for name, module in convert_layers(base, factors, bits, note):
+            if layers and isinstance(module, SparsifiedLinear):
+                artifacts.save_layer(layers / short_name(name), module)
+            if file:
+                whole.update(named_tensors(module, name))
+            yield named_tensors(module, name)
+
+    if folder:
+        if base.folder and (tokenizer := hub.read_tokenizer(base.folder)) is not None:
+            tokenizer.save_pretrained(folder)
+        write_checkpoint(folder, base.config, base.generation_config, groups(), errors)
+    else:
+        for _ in groups():
+            pass
+    if file:
+        artifacts.save_model(file, base.config, base.generation_config, whole)
+
+
 def convert(
     base_model: str | Path,
     tensors_path: str | Path | None = None,
@@ -69,43 +108,17 @@ def convert(
     progress: Progress | None = None,
 ) -> None:
     """Writes a checkpoint folder, a file for each sparse layer, one file for the model, or several of these."""
-    if not (output or save_per_layer or torch_pt_path):
+    if (output, save_per_layer, torch_pt_path) == (None, None, None):
         raise BadInput("there is nothing to write; give --output, --save_per_layer or --torch_pt_path")
     base = BaseModel.open(base_model)
     factors = locate_factors(base, tensors_path, tensor_type)
-
-    with ExitStack() as outputs:
+    with reading(base.folder, tensors_path), ExitStack() as outputs:
         folder = layers = file = None
-        if output:
-            folder = outputs.enter_context(staged_checkpoint(Path(output), overwrite))
-            if base.folder and (tokenizer := hub.read_tokenizer(base.folder)) is not None:
-                tokenizer.save_pretrained(folder)
-        if save_per_layer:
-            target = _per_layer_folder(save_per_layer, tensors_path)
-            layers = outputs.enter_context(staged_folder(target, overwrite, BLOCK_FOLDERS))
-        if torch_pt_path:
-            file = outputs.enter_context(staged_file(Path(torch_pt_path), overwrite))
-        whole: dict[str, Tensor] = {}
-        errors: dict[str, float] = {}
-
-        def note(report: LayerReport, total: int) -> None:
-            if report.error is not None:
-                errors[report.name] = float(f"{report.error:.3g}")
-            if progress:
-                progress(report, total)
-
-        def groups() -> Iterator[dict[str, Tensor]]:
-            for name, module in convert_layers(base, factors, bits, note):
-                if layers and isinstance(module, SparsifiedLinear):
-                    artifacts.save_layer(layers / short_name(name), module)
-                if file:
-                    whole.update(named_tensors(module, name))
-                yield named_tensors(module, name)
-
-        if folder:
-            write_checkpoint(folder, base.config, base.generation_config, groups(), errors)
-        else:
-            for _ in groups():
-                pass
-        if file:
-            artifacts.save_model(file, base.config, base.generation_config, whole)
+        if output is not None:
+            folder = outputs.enter_context(staged_folder(output, overwrite, CHECKPOINT))
+        if save_per_layer is not None:
+            target = save_per_layer and _per_layer_folder(save_per_layer, tensors_path)
+            layers = outputs.enter_context(staged_folder(target, overwrite, LAYERS))
+        if torch_pt_path is not None:
+            file = outputs.enter_context(staged_file(torch_pt_path, overwrite))
+        write_conversion(base, factors, bits, progress, folder, layers, file)

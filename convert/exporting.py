@@ -12,10 +12,9 @@ from ..sparse_ops.modules import Embedding, Linear, RMSNorm
 from . import checkpoint, hub
 from .config import context_limit, family, stock_config, versions
 from .hf import SamebitsForCausalLM
-from .legacy import BLOCK_FOLDERS, short_name, write_factors
-from .staging import staged_folder
-
-INDEX = "model.safetensors.index.json"
+from .legacy import short_name, write_factors
+from .staging import reading, staged_folder
+from .staging.kinds import INDEX, LEGACY, STOCK_MODEL
 
 
 def _dense_weights(model: SamebitsForCausalLM, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
@@ -53,9 +52,7 @@ def export_hf(
     tokenizer_from: Path | None = None,
 ) -> Path:
     """A stock model whose weights are `a @ b`, multiplied in ordinary floating point."""
-    if (Path(output) / checkpoint.MANIFEST).exists():
-        raise BadInput(f"{output} holds a samebits checkpoint; choose another output")
-    with staged_folder(Path(output), overwrite, ("config.json", "model*.safetensors", INDEX)) as folder:
+    with reading(tokenizer_from), staged_folder(output, overwrite, STOCK_MODEL) as folder:
         _write_stock_config(folder, model, dtype)
         if tokenizer_from and (tokenizer := hub.read_tokenizer(tokenizer_from)) is not None:
             tokenizer.save_pretrained(folder)
@@ -80,7 +77,7 @@ def export_legacy(model: SamebitsForCausalLM, output: str | Path, overwrite: boo
     layers = {name: x for name, x in model.named_modules() if isinstance(x, SparsifiedLinear)}
     if not layers:
         raise BadInput("the model has no sparse layer, so there are no factors to write")
-    with staged_folder(Path(output), overwrite, BLOCK_FOLDERS) as folder:
+    with staged_folder(output, overwrite, LEGACY) as folder:
         for name, layer in layers.items():
             write_factors(folder / short_name(name), layer.a.to_dense(), layer.b.to_dense())
     return Path(output)

@@ -10,10 +10,10 @@ from torch import Tensor
 from ..sparse_ops import BadInput, DoubleSparseLegacy
 from .compressed import InModel, layers_in_model, read_module
 from .pickles import read_pickle, write_pickle
+from .staging.switching import whole_folder
 from .weights import has_weights
 
 LAYER_LIKE = re.compile(r"(self_attn|mlp)\..*|.*_proj")
-BLOCK_FOLDERS = ("[0-9]", "[0-9][0-9]", "[0-9][0-9][0-9]")
 
 Source = Path | InModel  # a folder with a and b, a pickled module, or a layer of a whole model
 
@@ -57,7 +57,7 @@ def find_factors(root: Path, layers: Collection[str] | None, tensor_type: str | 
         raise BadInput(f"{root} does not exist")
     if root.is_file() or (has_weights(root) and not _has_blocks(root)):
         return _in_model(root, layers, tensor_type)
-    folders = [entry for entry in _entries(root) if entry.is_dir()]
+    folders = [entry for entry in _entries(whole_folder(root)) if entry.is_dir()]
     inside = [folder for folder in folders if _has_blocks(folder) or has_weights(folder)]
     if inside and len(inside) == sum(x.name.isdigit() or x in inside for x in folders):
         if len(inside) > 1:

@@ -1,12 +1,13 @@
 """What all commands share: option spellings, plain-text output and exit statuses."""
 
 import argparse
+import errno
 import os
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,31 @@ from rich.table import Column, Table
 from rich.text import Text
 
 OK, DIFFERENT, BAD_INPUT, CRASHED, INTERRUPTED = 0, 1, 2, 3, 130
+# The arguments, of any command, that name what it reads.
+INPUTS = (
+    "checkpoint",
+    "subject",
+    "path",
+    "base_model",
+    "tensors_path",
+    "calibration",
+    "text",
+    "onnx",
+    "inputs",
+    "replay",
+)
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit with 1, which means that hashes differ."""
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
 
 
 def console(stderr: bool = False) -> Console:
     """Names and prompts are never read as markup, and a file or pipe gets whole lines."""
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 240
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
+    return _Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
 
 
 def option(parser: Any, name: str, **settings: Any) -> None:
@@ -78,22 +98,36 @@ def status() -> Iterator[Callable[[str], None]]:
         yield lambda text: spinner.update(Text(text))
 
 
+def _fail(code: int, message: str) -> int:
+    with suppress(OSError):  # standard error may be on the disk that is full
+        print(message, file=sys.stderr)
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again as it exits, and change the status
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    return code
+
+
 def run_command(run: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
     try:
         from transformers.utils import logging
 
+        from samebits.convert.staging import reading
         from samebits.sparse_ops import BadInput
+        from samebits.sparse_ops.errors import naming_full_disks
 
         warnings.filterwarnings("ignore", "Sparse")
         if not sys.stderr.isatty():
             logging.disable_progress_bar()
         try:
-            return run(args)
+            with naming_full_disks(), reading(*(getattr(args, name, None) for name in INPUTS)):
+                code = run(args)
+            sys.stdout.flush()
+            return code
         except (BadInput, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
-            return BAD_INPUT
+            return _fail(BAD_INPUT, f"error: {error}")
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception:  # Python's own status would be 1, which means that hashes differ
-        traceback.print_exc()
-        return CRASHED
+        return _fail(CRASHED, traceback.format_exc().rstrip())

@@ -1,5 +1,7 @@
 """The errors that are not faults in samebits."""
 
+import errno
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -23,3 +25,18 @@ def about(subject: object) -> Iterator[None]:
         yield
     except BadInput as error:
         raise type(error)(f"{subject}: {error}") from error.__cause__
+
+
+@contextmanager
+def naming_full_disks() -> Iterator[None]:
+    """Raises `OSError` for a write that found no room, which libraries report as errors of their own."""
+    try:
+        yield
+    except (OSError, BadInput):
+        raise
+    except Exception as error:
+        told = f"{error} {error.__context__}"
+        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if os.strerror(code) in told:
+                raise OSError(code, os.strerror(code)) from error
+        raise

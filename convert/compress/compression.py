@@ -14,17 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...sparse_ops import BadInput
 from ...sparse_ops.devices import find_device
 from ...sparse_ops.ranks import Ranks, join_ranks
 from ..base import BaseModel
-from ..checkpoint import check_target
 from ..config import block_shapes, check_context
-from ..conversion import convert
+from ..conversion import locate_factors, write_conversion
 from ..digest import tensor_digest
 from ..layers import Progress
-from ..legacy import BLOCK_FOLDERS
-from ..staging import check_folder, staged_folder
+from ..staging import reading, staged_folder
+from ..staging.kinds import CHECKPOINT, LEGACY, Kind
 from . import calibration
 from .blocks import FloatModel
 from .fitting import Fitter, Streams, install
@@ -55,7 +53,7 @@ def _plan(model: FloatModel, settings: Settings, ids: Tensor, work: Workspace, r
     moments = ranks.from_first(partial(work.saved, "moments.pt"))
     if moments is None:
         some = ids[:: max(1, ids.numel() // SENSITIVITY_TOKENS)][ranks.rank :: ranks.size]
-        moments = second_moments(model, some, blocks, work.folder, partial(phases, "weighing the layers"))
+        moments = second_moments(model, some, blocks, work.scratch, partial(phases, "weighing the layers"))
         moments = {name: ranks.add_up(total) for name, total in moments.items()}
         ranks.from_first(partial(work.kept, "moments.pt", lambda: moments))
     return ranks.from_first(partial(weighted_plan, model.base, shapes, moments, 1 - settings.sparsity))
@@ -99,33 +97,33 @@ def compress(
     progress: Progress | None = None,
 ) -> None:
     """Writes a checkpoint. Until then its work is in `OUTPUT.partial`, from which the same call goes on."""
-    settings, work = settings or Settings(), Workspace(Path(output))
-
-    def start() -> Tensor:
-        check_target(Path(output), overwrite)
-        if save_legacy:
-            check_folder(Path(save_legacy), overwrite)
-            if Path(save_legacy).resolve().is_relative_to(Path(output).resolve()):
-                raise BadInput("--save_legacy must be a folder outside the output")
-        given = calibration.from_file(base, Path(calibration_file), settings) if calibration_file else None
-        work.open(_job(base, settings, given), overwrite)
-        write = partial(calibration.self_written, base, settings, partial(phases, "writing calibration text"))
-        return work.kept("tokens.pt", write).clone() if given is None else given
-
-    def finish() -> None:
-        with ExitStack() as outputs:
-            if save_legacy:
-                folder = outputs.enter_context(staged_folder(Path(save_legacy), overwrite, BLOCK_FOLDERS))
-                shutil.copytree(work.factors, folder, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
-            convert(base_model, work.factors, output, bits=bits, overwrite=overwrite, progress=progress)
-        work.remove()
-
+    settings, work = settings or Settings(), Workspace(output)
     place, ranks = find_device(device or ("cuda" if torch.cuda.is_available() else "cpu")), join_ranks(PATIENCE)
     base = BaseModel.open(base_model)
     check_context(base.config, settings.context)
     blocks, model = settings.chosen_blocks(base.config.num_hidden_layers), FloatModel(base, place)
-    ids = ranks.from_first(start)
-    work.folder.mkdir(parents=True, exist_ok=True)  # on a rank with a disk of its own
-    plan = _plan(model, settings, ids, work, ranks, phases)
-    _fit_blocks(Fitter(model, plan, ranks, settings.published), blocks, ids, work, phases)
-    ranks.from_first(finish)
+    with reading(base.folder, calibration_file), ExitStack() as held, ExitStack() as outputs:
+        staged: dict[Kind, Path] = {}
+
+        def start() -> Tensor:
+            held.enter_context(work.held())
+            for kind, target in ((CHECKPOINT, output), (LEGACY, save_legacy)):
+                if target is not None:
+                    staged[kind] = outputs.enter_context(staged_folder(target, overwrite, kind))
+            given = calibration.from_file(base, Path(calibration_file), settings) if calibration_file else None
+            work.open(_job(base, settings, given), overwrite)
+            write = partial(calibration.self_written, base, settings, partial(phases, "writing calibration text"))
+            return work.kept("tokens.pt", write).clone() if given is None else given
+
+        def finish() -> None:
+            if LEGACY in staged:
+                shutil.copytree(work.factors, staged[LEGACY], ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
+            write_conversion(base, locate_factors(base, work.factors), bits, progress, staged[CHECKPOINT])
+            outputs.close()
+            work.clear(overwrite)
+
+        ids = ranks.from_first(start)
+        work.scratch.mkdir(parents=True, exist_ok=True)  # on a rank with a disk of its own
+        plan = _plan(model, settings, ids, work, ranks, phases)
+        _fit_blocks(Fitter(model, plan, ranks, settings.published), blocks, ids, work, phases)
+        ranks.from_first(finish)

@@ -14,20 +14,20 @@ from ...sparse_ops.errors import about
 from ...sparse_ops.general.kernels import check_subnormals
 from ..assemble import named_tensors
 from ..base import BaseModel
-from ..checkpoint import check_target, staged_checkpoint, write_checkpoint
+from ..checkpoint import write_checkpoint
 from ..compress.workspace import Workspace
 from ..config import check_context
 from ..digest import tensor_digest, tensors_digest
 from ..documents import file_ids
 from ..hf import SamebitsForCausalLM, build_model, load_model
 from ..hub import load_tokenizer
-from ..pickles import write_pickle
-from ..staging import staged_file
+from ..staging import reading, staged_folder
+from ..staging.kinds import CHECKPOINT, TUNED_MODEL
 from .receipt import NAME, TrainingReceipt
 from .settings import Settings
 from .trainer import Trainer
 
-STATE, LAST_GOOD = "state.pt", "last-good"
+STATE = "state.pt"
 
 Progress = Callable[[int, float], None]  # a finished step, counted from 1, and its loss
 
@@ -48,11 +48,6 @@ def _teacher(base_model: str | Path, student: SamebitsForCausalLM, settings: Set
         raise BadInput(f"{base_model} has another vocabulary than the checkpoint")
     check_context(base.config, settings.context)
     return build_model(base, None)
-
-
-def _save_state(work: Workspace, trainer: Trainer, record: TrainingReceipt) -> None:
-    with staged_file(work.folder / STATE, overwrite=True) as path:
-        write_pickle(path, trainer.state() | {"steps": record.steps})
 
 
 def _resume(work: Workspace, trainer: Trainer, record: TrainingReceipt) -> None:
@@ -78,6 +73,43 @@ def _divergence(trainer: Trainer, loss: float, gradient: float = 0.0) -> str | N
     return None
 
 
+def _train(
+    trainer: Trainer,
+    tokenizer: Any,
+    record: TrainingReceipt,
+    work: Workspace,
+    save_every: int,
+    finished: Progress,
+) -> None:
+    """From the step that `record` has reached."""
+    good: dict[str, Tensor] | None = None  # the last values whose loss was finite
+
+    def stop_unless_finite(step: int, *measures: float) -> None:
+        if not (cause := _divergence(trainer, *measures)):
+            return
+        if good is None:
+            raise BadInput(f"{cause} before any update; nothing has been changed")
+        trainer.set_values(good)
+        with staged_folder(last_good := work.last_good(), True, CHECKPOINT) as folder:
+            _write(folder, trainer, tokenizer)
+        raise BadInput(
+            f"{cause} after step {step}; lower --learning_rate. "
+            f"The model before that step is the checkpoint {last_good}"
+        )
+
+    for step in range(first := len(record.steps), steps := record.settings.steps):
+        loss, gradient = trainer.differentiate(step)
+        stop_unless_finite(step, loss, gradient)
+        if step > first and step % save_every == 0:  # only now are these weights known to be good
+            work.save(STATE, trainer.state() | {"steps": record.steps})
+        good = trainer.copy_values()
+        trainer.update(step)
+        record.steps.append({"loss": loss, "weights_hash": tensors_digest(trainer.values)})
+        finished(step + 1, loss)
+    with torch.no_grad():
+        stop_unless_finite(steps, float(trainer.loss(steps)))
+
+
 def finetune(
     checkpoint: str | Path,
     text: str | Path,
@@ -96,52 +128,32 @@ def finetune(
     With `base_model` it learns that model's probabilities on the text, rather than the text. With `replay` it raises
     `Differs` as soon as anything is not as that receipt says.
     """
-    settings, work = settings or (replay.settings if replay else Settings()), Workspace(Path(output))
-    check_target(Path(output), overwrite)
-    check_subnormals()
-    where, model, tokenizer = find_device(device), load_model(checkpoint), load_tokenizer(Path(checkpoint))
-    ids = _token_ids(tokenizer, Path(text), model, settings)
-    teacher = None if base_model is None else _teacher(base_model, model, settings)
-    teacher_hash = None if teacher is None else tensors_digest(named_tensors(teacher))
-    record = TrainingReceipt(settings, tensors_digest(named_tensors(model)), tensor_digest(ids), teacher_hash)
-    check = (lambda: record.check_against(replay)) if replay else lambda: None
-    check()
-    with about(checkpoint):
-        trainer = Trainer(model, None if teacher is None else teacher.to(where), ids, settings, where)
-    work.open(record.job, overwrite)
-    _resume(work, trainer, record)
+    settings, work = settings or (replay.settings if replay else Settings()), Workspace(output)
 
-    good: dict[str, Tensor] | None = None  # the last values whose loss was finite
+    def check() -> None:
+        if replay:
+            record.check_against(replay)
 
-    def stop_unless_finite(step: int, *measures: float) -> None:
-        if not (cause := _divergence(trainer, *measures)):
-            return
-        if good is None:
-            raise BadInput(f"{cause} before any update; nothing has been changed")
-        trainer.set_values(good)
-        with staged_checkpoint(work.folder / LAST_GOOD, overwrite=True) as folder:
-            _write(folder, trainer, tokenizer)
-        raise BadInput(
-            f"{cause} after step {step}; lower --learning_rate. "
-            f"The model before that step is the checkpoint {work.folder / LAST_GOOD}"
-        )
-
-    for step in range(first := len(record.steps), settings.steps):
-        loss, gradient = trainer.differentiate(step)
-        stop_unless_finite(step, loss, gradient)
-        if step > first and step % save_every == 0:  # only now are these weights known to be good
-            _save_state(work, trainer, record)
-        good = trainer.copy_values()
-        trainer.update(step)
-        record.steps.append({"loss": loss, "weights_hash": tensors_digest(trainer.values)})
+    def finished(step: int, loss: float) -> None:
         check()
-        progress(step + 1, loss)
-    with torch.no_grad():
-        stop_unless_finite(settings.steps, float(trainer.loss(settings.steps)))
+        progress(step, loss)
 
-    with staged_checkpoint(Path(output), overwrite) as folder:
-        record.output_hash = _write(folder, trainer, tokenizer)
-        check()
-        record.write(folder / NAME)
-    work.remove()
+    with reading(checkpoint, text, base_model), work.held():
+        with staged_folder(output, overwrite, TUNED_MODEL) as folder:
+            check_subnormals()
+            where, model, tokenizer = find_device(device), load_model(checkpoint), load_tokenizer(Path(checkpoint))
+            ids = _token_ids(tokenizer, Path(text), model, settings)
+            teacher = None if base_model is None else _teacher(base_model, model, settings)
+            teacher_hash = None if teacher is None else tensors_digest(named_tensors(teacher))
+            record = TrainingReceipt(settings, tensors_digest(named_tensors(model)), tensor_digest(ids), teacher_hash)
+            check()
+            with about(checkpoint):
+                trainer = Trainer(model, None if teacher is None else teacher.to(where), ids, settings, where)
+            work.open(record.job, overwrite)
+            _resume(work, trainer, record)
+            _train(trainer, tokenizer, record, work, save_every, finished)
+            record.output_hash = _write(folder, trainer, tokenizer)
+            check()
+            record.write(folder / NAME)
+        work.clear(overwrite)
     return record

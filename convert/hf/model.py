@@ -23,6 +23,8 @@ from .. import checkpoint, hub
 from ..assemble import TakeMatrix, assemble, named_tensors, take_matrix
 from ..config import SamebitsConfig, check_context, head_shape
 from ..shares import read_share
+from ..staging import staged_folder
+from ..staging.kinds import SAVED_MODEL
 from .caches import FloatCache, QuantisedCache
 
 # transformers renamed it within version 5.
@@ -142,7 +144,7 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         if is_main_process:
             tensors = named_tensors(self)
             assemble(self.config, dict(tensors))  # a model with foreign modules in it would not load again
-            with checkpoint.staged_checkpoint(Path(save_directory), overwrite=True) as folder:
+            with staged_folder(save_directory, True, SAVED_MODEL) as folder:
                 checkpoint.write_checkpoint(folder, self.config, self.generation_config, [tensors], {})
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:

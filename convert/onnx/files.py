@@ -10,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from ...sparse_ops import BadInput
 from ..hf import SamebitsForCausalLM
 from ..staging import staged_folder
+from ..staging.kinds import ONNX
 from .emitter import build_onnx
 
 MODEL, DATA = "model.onnx", "model.onnx.data"
@@ -18,7 +19,7 @@ INLINE_BYTES = 1024
 
 def export_onnx(model: SamebitsForCausalLM, output: str | Path, overwrite: bool = False) -> Path:
     """Writes `output/model.onnx` and `model.onnx.data`, one matrix at a time."""
-    with staged_folder(Path(output), overwrite, (MODEL, DATA)) as folder, (folder / DATA).open("wb") as data:
+    with staged_folder(output, overwrite, ONNX) as folder, (folder / DATA).open("wb") as data:
 
         def store(name: str, array: np.ndarray) -> TensorProto:
             if array.nbytes < INLINE_BYTES:
