@@ -82,15 +82,12 @@ def _verdict(args: argparse.Namespace, ranks: "Ranks", say: Callable[[str], None
     from samebits.convert.texts import read_text
     from samebits.sparse_ops import BadInput
     from samebits.verify import verify_checkpoint
+    from samebits.verify.parting import check_reproducers
     from samebits.verify.receipts import Receipt
     from samebits.verify.replay import replay_receipt
 
-    if (
-        args.reproducer
-        and not args.overwrite
-        and any(args.reproducer.parent.glob(f"{args.reproducer.stem}*{args.reproducer.suffix}"))
-    ):
-        raise BadInput(f"{args.reproducer}, or a numbered one beside it, already exists; pass --overwrite")
+    if args.reproducer:
+        ranks.from_first(lambda: check_reproducers(args.reproducer, args.overwrite))
     shared = {"devices": args.devices, "tensor_parallel": True, "onnx": args.onnx, "reproducer": args.reproducer}
     if args.replay:
         for name in ("tokens", "expect", "base_model", "tensors_path", "receipt"):

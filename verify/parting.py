@@ -1,16 +1,19 @@
 """Says where a run left the dense reference, and saves what is needed to see it again."""
 
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
-from ..convert.staging import staged_file
-from ..sparse_ops import Reference
+from ..convert.staging import check_file, staged_file
+from ..convert.staging.kinds import shows
+from ..sparse_ops import BadInput, Reference
 from .compare import Difference, first_difference, snapshot
 from .runners import Runner, model_logits
 from .tracing import first_parting, tracing
@@ -30,6 +33,19 @@ class Parting:
         return f"{self.runner} first differs at {self.module}{detail}; its inputs are in {self.reproducer}"
 
 
+def _is_reproducer(path: Path) -> bool:
+    return shows(lambda x: "expected" in (file := safe_open(x, "pt")).keys() and file.metadata()["module"], path)  # noqa: SIM118
+
+
+def check_reproducers(path: Path, overwrite: bool) -> None:
+    """Before the runs: `path`, and the numbered files beside it that further differing runs would write."""
+    numbered = re.compile(rf"{re.escape(path.stem)}-\d+{re.escape(path.suffix)}")
+    for file in (path, *(x for x in path.parent.glob("*") if numbered.fullmatch(x.name))):
+        check_file(file, overwrite)
+        if file.exists() and not _is_reproducer(file):
+            raise BadInput(f"{file} is not an earlier reproducer, so it is not replaced; choose another --reproducer")
+
+
 def save_reproducer(
     model: SamebitsForCausalLM, ids: Tensor, module: str, path: Path | None, actual: Tensor | None = None
 ) -> str:
@@ -47,7 +63,7 @@ def save_reproducer(
     tensors |= {} if actual is None else {"actual": actual}
     content = save({name: x.cpu().contiguous().clone() for name, x in tensors.items()}, {"module": module})
     path = path or Path(tempfile.mkdtemp(prefix="samebits-"), "reproducer.safetensors")
-    with staged_file(path, overwrite=True) as staged:
+    with staged_file(path, overwrite=_is_reproducer(path)) as staged:
         staged.write_bytes(content)
     return str(path)
 

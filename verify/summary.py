@@ -12,6 +12,7 @@ from ..convert import SamebitsForCausalLM, load
 from ..convert.artifacts import is_artifact
 from ..convert.checkpoint import recorded_errors
 from ..convert.compressed import InModel
+from ..convert.hf.loading import layer_files
 from ..convert.layers import LayerReport
 from ..convert.legacy import Source, find_factors, read_factors, short_name
 from ..convert.onnx.files import MODEL
@@ -96,9 +97,24 @@ def _factors(root: Path) -> Contents:
     return Contents({"kind": f"factors in the {' and '.join(sorted(layouts))} layout"}, rows, found)
 
 
+def _saved_layers(path: Path) -> Contents:
+    model = nn.Module()
+    for name, layer in load(path).items():
+        parent = model
+        *steps, last = name.split(".")
+        for step in steps:
+            if not hasattr(parent, step):
+                parent.add_module(step, nn.Module())
+            parent = parent.get_submodule(step)
+        parent.add_module(last, layer)
+    return Contents({"kind": "single layers", "hash": get_hash(model)}, summarise_layers(model, path), model)
+
+
 def inspect_path(path: Path) -> Contents:
     if path.suffix == ".onnx" and path.is_file():
         return _onnx(path)
+    if (files := layer_files(path)) and is_artifact(read_pickle(files[0])):
+        return _saved_layers(path)
     if path.is_dir() and (has_weights(path) or not (path / "config.json").exists()):
         return _onnx(path / MODEL) if (path / MODEL).exists() else _factors(path)
     if path.is_file() and (path.suffix == ".safetensors" or not is_artifact(read_pickle(path))):

@@ -29,7 +29,7 @@ def _load_file(path: Path) -> Any:
         return SamebitsForCausalLM(stored_config(content["config"]), content["tensors"], generation or None)
 
 
-def _layer_files(folder: Path) -> list[Path]:
+def layer_files(folder: Path) -> list[Path]:
     """Those of a --save_per_layer folder, or of the folder named after the factors inside it."""
     if not folder.is_dir() or (folder / "config.json").exists():
         return []
@@ -49,7 +49,7 @@ def load(
     With `tensor_parallel`, each of torchrun's processes reads its share of a checkpoint, and all run rank 0's inputs.
     """
     path, device = Path(checkpoint).expanduser(), find_device(device)
-    files = _layer_files(path)
+    files = layer_files(path)
     if tensor_parallel and (files or path.is_file()) and join_ranks().size > 1:
         raise BadInput(f"{path} cannot be split between processes; that needs a checkpoint folder")
     if path.is_file():

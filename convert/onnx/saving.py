@@ -6,13 +6,19 @@ from pathlib import Path
 from onnx import ModelProto, TensorProto
 
 from ...sparse_ops import BadInput
-from ..staging import staged_file
+from ..staging import kinds, staged_file
 from .files import INLINE_BYTES
 from .importing import OnnxModule
 from .recognition import is_our_export
 from .tensors import raw_bytes
 
 SINGLE_FILE_BYTES = 2**30  # protobuf stops at twice this
+
+
+def _own_data(path: Path) -> set[str]:
+    data = path.with_name(f"{path.name}.data")
+    is_own = data.is_file() and (not data.stat().st_size or data.name in kinds.external_data(path))
+    return {data.name} if is_own else set()
 
 
 def save_onnx(module: OnnxModule, path: str | Path, overwrite: bool = False, external_data: bool | None = None) -> Path:
@@ -27,10 +33,9 @@ def save_onnx(module: OnnxModule, path: str | Path, overwrite: bool = False, ext
         tied = len({id(x) for x in tensors.values()}) < len(tensors)
         external_data = tied or sum(x.nbytes for x in tensors.values()) > SINGLE_FILE_BYTES
     with ExitStack() as outputs:
-        file = outputs.enter_context(staged_file(path, overwrite))
+        file = outputs.enter_context(staged_file(path, overwrite, _own_data))
         if external_data:
-            data_file = outputs.enter_context(staged_file(path.with_name(f"{path.name}.data"), overwrite))
-            data = outputs.enter_context(data_file.open("wb"))
+            data = outputs.enter_context((data_file := file.with_name(f"{file.name}.data")).open("wb"))
         offsets: dict[int, int] = {}
         names = [id(x) for x in tensors.values()]
         for proto in model.graph.initializer:

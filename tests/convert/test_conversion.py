@@ -155,7 +155,7 @@ def test_an_output_is_replaced_only_when_asked(files):
     before = listing(files.root)
     with pytest.raises(BadInput, match="already exists"):
         convert(files.base, None, files.checkpoint)
-    with pytest.raises(BadInput, match="not a samebits checkpoint"):
+    with pytest.raises(BadInput, match="is an input"):
         convert(files.base, None, files.base, overwrite=True)
     with pytest.raises(BadInput, match="over the factors"):
         convert(files.base, files.factors, save_per_layer=files.root, overwrite=True)

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from samebits.convert import checkpoint, convert, export_hf, load
 from samebits.convert.streaming import stream_model
 from samebits.convert.synthetic import seeded_model, write_sources
-from samebits.sparse_ops import seeded
+from samebits.sparse_ops import BadInput, seeded
 
 IDS = seeded.integers((2, 20), 64, 0)
 
@@ -41,7 +41,7 @@ def test_each_family_in_shards(tmp_path, monkeypatch, family):
 
 def test_the_factors(cli, files):
     assert cli("export", files.checkpoint, "--format", "legacy", "--output", files.root / "ab").status == 0
-    assert listing(files.root / "ab").keys() == listing(files.factors).keys()
+    assert listing(files.root / "ab").keys() == {".samebits-legacy.json", *listing(files.factors)}
     a, b = (torch.load(files.root / "ab/0/mlp.up_proj" / name) for name in "ab")
     assert (a.layout, a.dtype) == (torch.sparse_csr, torch.float32)
     assert torch.equal(b.to_dense(), load(files.checkpoint).model.layers[0].mlp.up_proj.b.to_dense())
@@ -68,10 +68,8 @@ def test_damage_stops_an_export(cli, files, kind):
 
 def test_refusals(cli, files):
     before = listing(files.checkpoint)
-    assert (
-        "holds a samebits"
-        in cli("export", files.checkpoint, "--format=hf", "--output", files.checkpoint, "--overwrite").err
-    )
+    with pytest.raises(BadInput, match="holds a samebits checkpoint"):
+        export_hf(load(files.checkpoint), files.checkpoint, overwrite=True)
     assert listing(files.checkpoint) == before
     assert (
         "--dtype goes with" in cli("export", files.checkpoint, "--dtype", "float16", "--output", files.root / "x").err

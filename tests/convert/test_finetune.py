@@ -184,7 +184,7 @@ def test_bad_input(cli, run, files):
         (run("out", "--dropout", 1), "dropout probability"),
         (run("out", "--device", "cuda:99"), "cuda:99"),
         (run("out", "--replay", files.checkpoint / "config.json"), "not the receipt of a fine-tuning"),
-        (run("checkpoint"), "already exists"),
+        (run("dense"), "already exists"),
         (cli("finetune", dense, "--text", write_text(files.root), "--output", files.root / "out"), "no sparse layer"),
     ]:
         assert result.status == 2

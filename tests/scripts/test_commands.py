@@ -58,6 +58,16 @@ def test_the_legacy_command_line(files):
         load(file)
 
 
+def test_inspect_opens_saved_layers(cli, files):
+    cli("convert", "--base_model", files.base, "--tensors_path", files.factors, "--save_per_layer", files.root / "all")
+    for folder in ("all", "all/factors"):
+        result = cli(
+            "inspect", files.root / folder, "--plot", files.root / "p.png", "--layer", "1/mlp.up_proj", "--overwrite"
+        )
+        assert (result.status, "13 of 13 layers are sparse" in result.out) == (0, True)
+    assert "go with --plot" in cli("inspect", files.checkpoint, "--layer", "1/mlp.up_proj").err
+
+
 def test_generate(cli, files):
     def text(*options):
         result = cli("generate", files.checkpoint, "--prompt", "w5 w6", "--max-new-tokens", 12, *options)

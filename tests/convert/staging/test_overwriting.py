@@ -10,7 +10,7 @@ import torch
 from helpers import ROOT, edit_json, edit_tensors, listing
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from samebits.convert import convert, export_hf, load
+from samebits.convert import convert, export_hf, from_onnx, load, save_onnx
 from samebits.convert.staging import staged_file, staged_folder
 from samebits.convert.staging.kinds import ONNX
 from samebits.sparse_ops import BadInput
@@ -188,3 +188,22 @@ def test_a_replaced_file_keeps_its_permissions_and_a_link_its_target(tmp_path):
         with staged_file(tmp_path / name, True) as path:
             path.write_text(name)
     assert (private.read_text(), stat.S_IMODE(private.stat().st_mode)) == ("private", 0o600)
+
+
+def test_a_saved_graph_and_its_data_change_together(tmp_path):
+    module, path = from_onnx(RELEASED / "graph/model.onnx"), tmp_path / "m.onnx"
+    for external in (True, True, False):
+        save_onnx(module, path, overwrite=True, external_data=external)
+        assert sorted(os.listdir(tmp_path)) == ["m.onnx", "m.onnx.data"][: 1 + external]
+    add_files(tmp_path, ["m.onnx.data"])
+    save_onnx(module, path, overwrite=True)
+    with pytest.raises(BadInput, match="data is in the way"):
+        save_onnx(module, path, overwrite=True, external_data=True)
+    assert (tmp_path / "m.onnx.data").read_text() == "my m.onnx.data"
+
+
+@pytest.mark.parametrize("name", ["case.safetensors", "case-2.safetensors"])
+def test_a_reproducer_replaces_only_a_reproducer(cli, files, name):
+    shutil.copy(files.base / "model.safetensors", files.root / name)
+    result = cli("verify", files.checkpoint, "--reproducer", files.root / "case.safetensors", "--overwrite")
+    assert (result.status, f"{name} is not an earlier reproducer" in result.err) == (2, True)
