@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from samebits.scripts.cli import OK, device_option, option, overwrite_option, positive, staged_outputs
+from samebits.scripts.once import refuse_repeats
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    refuse_repeats(parser)
     parser.add_argument("checkpoint", metavar="CKPT")
     option(parser, "prompt", required=True, metavar="TEXT")
     option(parser, "chat", action="store_true", help="send the prompt as a user's turn, through the chat template")
@@ -24,27 +26,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    import torch
     from transformers import TextStreamer
 
+    from samebits.convert.config import check_context
     from samebits.convert.hf import load_model
     from samebits.convert.hub import load_tokenizer
     from samebits.sparse_ops import Sampler
+    from samebits.sparse_ops.errors import about
     from samebits.sparse_ops.ranks import join_ranks
-    from samebits.verify.generation import generate, prompt_ids
+    from samebits.verify.generation import generate
+    from samebits.verify.options import check_tokens
+    from samebits.verify.prompts import read_prompt
     from samebits.verify.receipts import generation_receipt
 
     given = {
         name: value for name in ("temperature", "top_k", "top_p", "seed") if (value := getattr(args, name)) is not None
     }
+    check_tokens(args.max_new_tokens, "--max_new_tokens")
     ranks = join_ranks()
     sampler = ranks.from_first(lambda: replace(Sampler(temperature=1.0), **given) if given else Sampler())
     model, tokenizer = load_model(args.checkpoint, args.device, tensor_parallel=True), load_tokenizer(args.checkpoint)
-    ids = ranks.from_first(lambda: prompt_ids(tokenizer, args.prompt, args.chat))
+    prompt = ranks.from_first(lambda: read_prompt(tokenizer, args.prompt, args.chat))
+    with about(f"a prompt of {len(prompt.ids)} tokens and --max_new_tokens {args.max_new_tokens}"):
+        check_context(model.config, len(prompt.ids) + args.max_new_tokens - 1)  # the last token is never fed back
+    ids = torch.tensor([prompt.ids])
     streamer = TextStreamer(tokenizer, skip_prompt=args.chat, skip_special_tokens=True) if ranks.rank == 0 else None
     with ExitStack() as stack:
         (path,) = ranks.from_first(lambda: staged_outputs(stack, args.overwrite, args.receipt))
         result = generate(model, ids, args.max_new_tokens, sampler, streamer, hashing=bool(path))
-        receipt = path and generation_receipt(model, tokenizer, args.prompt, args.chat, ids, sampler, result)
+        receipt = path and generation_receipt(model, tokenizer, prompt, sampler, args.max_new_tokens, result)
         if ranks.rank:
             return OK
         if path and receipt:

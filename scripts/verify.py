@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +19,7 @@ from samebits.scripts.cli import (
     status,
     with_suffix,
 )
+from samebits.scripts.once import refuse_repeats
 
 if TYPE_CHECKING:
     from samebits.sparse_ops.ranks import Ranks
@@ -28,6 +29,7 @@ TEXT_TOKENS = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    refuse_repeats(parser)
     parser.add_argument("checkpoint", metavar="CKPT|MODEL.onnx")
     option(
         parser, "devices", type=lambda x: x.replace(",", " ").split(), help="such as cpu,cuda (default: all present)"
@@ -36,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     option(source, "prompt", metavar="TEXT", help="the input (default: seeded token ids)")
     option(source, "text", type=Path, metavar="FILE", help="take the input from the start of a UTF-8 file")
-    option(source, "seed", type=int, default=0, help="of the token ids (default: 0)")
+    option(source, "seed", type=int, help="of the token ids (default: 0)")
     option(source, "replay", type=Path, metavar="FILE", help="run a receipt again")
     option(parser, "tokens", type=positive, help=f"how many to use (default: 48 seeded, {TEXT_TOKENS} of a file)")
     option(parser, "inputs", metavar="FILE", help="an ONNX model's inputs, as .npz or .safetensors (default: seeded)")
@@ -78,8 +80,14 @@ def print_verdict(verdict: "Verdict") -> None:
         print(f"OK: all {len(verdict.runs)} runs gave the same bytes{split}")
 
 
+def _pieces(path: Path) -> Iterator[str]:
+    from samebits.convert.texts import CHUNK, open_text
+
+    with open_text(path) as file:
+        yield from iter(lambda: file.read(CHUNK), "")
+
+
 def _verdict(args: argparse.Namespace, ranks: "Ranks", say: Callable[[str], None]) -> "Verdict":
-    from samebits.convert.texts import read_text
     from samebits.sparse_ops import BadInput
     from samebits.verify import verify_checkpoint
     from samebits.verify.parting import check_reproducers
@@ -95,11 +103,12 @@ def _verdict(args: argparse.Namespace, ranks: "Ranks", say: Callable[[str], None
                 raise BadInput(f"--{name} does not go with --replay")
         receipt = ranks.from_first(lambda: Receipt.read(args.replay))
         return replay_receipt(args.checkpoint, receipt, status=say, **shared)
+    ranks.from_first(lambda: args.text and args.text.stat().st_size)  # a wrong path is an error before the long part
     return verify_checkpoint(
         args.checkpoint,
-        prompt=ranks.from_first(lambda: read_text(args.text) if args.text else args.prompt),
+        prompt=_pieces(args.text) if args.text else args.prompt,
         tokens=args.tokens or (TEXT_TOKENS if args.text else None),
-        seed=args.seed,
+        seed=args.seed or 0,
         expect=args.expect,
         base_model=args.base_model,
         tensors_path=args.tensors_path,
@@ -112,7 +121,7 @@ def _verdict(args: argparse.Namespace, ranks: "Ranks", say: Callable[[str], None
 def run(args: argparse.Namespace) -> int:
     from samebits.sparse_ops.ranks import join_ranks
 
-    if args.inputs or verify_onnx.is_onnx(args.checkpoint):
+    if args.inputs is not None or verify_onnx.is_onnx(args.checkpoint):
         return verify_onnx.run(args, print_verdict)
     ranks = join_ranks()
     with ExitStack() as stack, status() as say:
@@ -130,8 +139,5 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(verdict.as_json(), indent=1))
     else:
         print_verdict(verdict)
-        if args.replay and verdict.ok:
-            print("OK: the receipt is reproduced")
-        if args.receipt and not verdict.ok:
-            print("no receipt was written")
+        verify_onnx.print_receipt(args, verdict)
     return OK if verdict.ok else DIFFERENT

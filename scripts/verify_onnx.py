@@ -18,6 +18,13 @@ def is_onnx(given: str) -> bool:
     return path.suffix.lower() == ".onnx" or ((path / "model.onnx").is_file() and not (path / "samebits.json").exists())
 
 
+def print_receipt(args: argparse.Namespace, verdict: Any) -> None:
+    if args.replay and verdict.ok:
+        print(f"not compared: {'; '.join(verdict.not_compared)}\nOK: the receipt is reproduced")
+    if args.receipt and not verdict.ok:
+        print("no receipt was written")
+
+
 def run(args: argparse.Namespace, print_verdict: Callable[[Any], None]) -> int:
     from samebits.sparse_ops import BadInput
     from samebits.verify.graphs import verify_onnx
@@ -28,16 +35,16 @@ def run(args: argparse.Namespace, print_verdict: Callable[[Any], None]) -> int:
     for others, names in (
         ("an ONNX model", CHECKPOINT_OPTIONS),
         ("--replay", ("tokens", "expect", "receipt") if args.replay else ()),
-        ("--inputs", ("tokens", "seed") if args.inputs else ()),
+        ("--inputs", ("tokens", "seed") if args.inputs is not None else ()),
     ):
-        if name := next((name for name in names if getattr(args, name)), None):
+        if name := next((name for name in names if getattr(args, name) is not None), None):
             raise BadInput(f"--{name} does not go with {others}")
     with ExitStack() as stack, status() as say:
         verdict = verify_onnx(
             args.checkpoint,
             inputs=args.inputs,
             tokens=args.tokens,
-            seed=args.seed,
+            seed=args.seed or 0,
             devices=args.devices,
             expect=args.expect,
             replay=args.replay and GraphReceipt.read(args.replay),
@@ -52,8 +59,5 @@ def run(args: argparse.Namespace, print_verdict: Callable[[Any], None]) -> int:
             print(f"ONNX Runtime is {verdict.runtime_error:.1e} away (norm of the error over norm of the outputs)")
         elif verdict.runtime_note:
             print(verdict.runtime_note)
-        if args.replay and verdict.ok:
-            print("OK: the receipt is reproduced")
-        if args.receipt and not verdict.ok:
-            print("no receipt was written")
+        print_receipt(args, verdict)
     return OK if verdict.ok else DIFFERENT

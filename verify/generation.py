@@ -1,5 +1,6 @@
 """Seeded, timed generation through transformers' own `generate`."""
 
+import copy
 import statistics
 import time
 from dataclasses import dataclass
@@ -8,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from ..sparse_ops import BadInput, Sampler
+from ..sparse_ops import Sampler
 from .hashes import get_hash
 
 
@@ -40,17 +41,9 @@ class _Choose(LogitsProcessor):
         return scores
 
 
-def prompt_ids(tokenizer: Any, prompt: str, chat: bool) -> Tensor:
-    if not chat:
-        ids = tokenizer(prompt).input_ids
-    elif tokenizer.chat_template:
-        messages = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
-    else:
-        raise BadInput("this model has no chat template; leave out --chat, or use an Instruct model")
-    if not ids:
-        raise BadInput("the prompt is empty")
-    return torch.tensor([ids])
+def end_tokens(model: Any) -> list[int]:
+    ends = model.generation_config.eos_token_id
+    return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
 
 
 def generate(
@@ -63,20 +56,13 @@ def generate(
     hashing: bool = False,
 ) -> Generation:
     """Only `sampler` chooses tokens. Of the model's generation settings, only its end tokens count, if `stop`."""
-    choose, stored = _Choose(sampler, hashing), model.generation_config
-    ends = stored.eos_token_id if stop else None
-    model.generation_config = type(stored)(eos_token_id=ends, pad_token_id=0, use_cache=True)
-    start = time.perf_counter()
-    try:
-        ids = ids.to(model.device)
-        options = {
-            "max_new_tokens": new_tokens,
-            "logits_processor": LogitsProcessorList([choose]),
-            "streamer": streamer,
-        }
-        output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
-    finally:
-        model.generation_config = stored
+    # `generate` fills each unset option from the model's settings, which other threads may be using.
+    choose, plain = _Choose(sampler, hashing), copy.copy(model)
+    ends = end_tokens(model) if stop else []
+    plain.generation_config = GenerationConfig(eos_token_id=ends or None, pad_token_id=0, use_cache=True)
+    options = {"max_new_tokens": new_tokens, "logits_processor": LogitsProcessorList([choose]), "streamer": streamer}
+    start, ids = time.perf_counter(), ids.to(model.device)
+    output = plain.generate(ids, attention_mask=torch.ones_like(ids), **options)
     gaps = [later - earlier for earlier, later in pairwise(choose.times)]
     rate = 1 / statistics.median(gaps) if gaps else None
     return Generation(

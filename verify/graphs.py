@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,10 @@ import onnxruntime
 import torch
 from torch import Tensor
 
+from ..convert.onnx.corrections import corrected_since
 from ..convert.onnx.importing import OnnxModule, from_onnx, model_file
+from ..convert.onnx.interface import changed_interface
+from ..convert.onnx.nodes import Node
 from ..convert.onnx.recognition import is_our_export
 from ..sparse_ops import BadInput, Native, Reference, instruction_sets, use_backend
 from ..sparse_ops.general.randomness import restart_stream
@@ -19,7 +23,9 @@ from ..sparse_ops.ranks import Ranks
 from .feeds import read_feeds, seeded_feeds
 from .hashes import get_hash
 from .inputs import SEEDED_TOKENS
-from .receipts import GraphReceipt
+from .onnx_runners import RUNS, export_session, run_in_steps
+from .options import check_tokens, expected_hash
+from .receipts import GraphReceipt, release
 from .runners import choose_devices, threads
 from .verdict import Run, Status, Verdict
 
@@ -30,6 +36,10 @@ Feeds = dict[str, Tensor]
 class GraphVerdict(Verdict):
     runtime_error: float | None = None  # stock ONNX Runtime's distance from us, over the norm of its outputs
     runtime_note: str | None = None  # why there is none
+
+
+def _label(node: Node) -> str:
+    return f"{node.op_type} '{node.outputs[0]}'"
 
 
 class Way(NamedTuple):
@@ -52,7 +62,7 @@ class Way(NamedTuple):
         hashes: dict[str, str] = {}
         with ExitStack() as hooks:
             for node in module.graph:
-                label = f"{node.op_type} '{node.outputs[0]}'"
+                label = _label(node)
                 hooks.enter_context(
                     node.register_forward_hook(lambda _, x, y, at=label: hashes.update({at: get_hash(y)}))
                 )
@@ -88,15 +98,33 @@ def distance(ours: Sequence[Tensor], stock: Sequence[Tensor]) -> float:
     return float(a.dist(b) / b.norm().clamp(min=1e-300))
 
 
+def _runtime_note(error: Exception) -> str:
+    return f"ONNX Runtime could not run it: {' '.join(str(error).split())}"
+
+
 def _first_difference(expected: dict[str, str], found: dict[str, str]) -> str:
     return next((f"; first at {node}" for node in found if expected.get(node) != found[node]), "")
+
+
+def _replay_problem(receipt: GraphReceipt, module: OnnxModule, nodes: dict[str, str]) -> str:
+    if odd := nodes.keys() ^ receipt.nodes.keys():
+        fault = "no" if min(odd) in nodes else "a needless"
+        return f"the computation differs: the receipt has {fault} hash for {min(odd)}"
+    first = next((node for node in module.graph if receipt.nodes[_label(node)] != nodes[_label(node)]), None)
+    writer = release(receipt.software)
+    if first is not None and (reason := corrected_since(module, writer).get(first.outputs[0])):
+        return (
+            f"the computation differs from the receipt's, first at {_label(first)}, which samebits {writer} computed "
+            f"wrongly: {reason}. That has been corrected since, so write the receipt again"
+        )
+    return f"the computation differs from the receipt's{_first_difference(receipt.nodes, nodes)}"
 
 
 class _Subject:
     """A model and its input. Our own export is hashed as its checkpoint is, by the token ids and the logits."""
 
-    def __init__(self, path: Path, inputs: Path | None, tokens: int, seed: int) -> None:
-        self.path, self.module, self.is_seeded = path, from_onnx(path), inputs is None
+    def __init__(self, path: Path, module: OnnxModule, inputs: Path | None, tokens: int, seed: int) -> None:
+        self.path, self.module, self.is_seeded = path, module, inputs is None
         self.is_ours = is_our_export(self.module.skeleton)
         self.feeds = read_feeds(inputs) if inputs else seeded_feeds(self.module, 1 if self.is_ours else 2, tokens, seed)
         self.input_hash = get_hash(self.feeds["input_ids"] if self.is_ours and not inputs else self.feeds)
@@ -129,24 +157,32 @@ class _Subject:
                 verdict.problems.append(f"{label} differs from the reference{where}")
         if first is not None:
             status("ONNX Runtime")
-            self._compare_with_runtime(verdict, first)
+            (self._match_runtime if self.is_ours else self._measure_runtime)(verdict, first)
 
-    def _compare_with_runtime(self, verdict: GraphVerdict, ours: Sequence[Tensor]) -> None:
-        """It must give our own export's bytes. Any other model it computes in ordinary floating point."""
-        start = time.perf_counter()
+    def _measure_runtime(self, verdict: GraphVerdict, ours: Sequence[Tensor]) -> None:
+        """It computes other models in ordinary floating point."""
         try:
             # Its rewrites move an 8-bit model's outputs by a tenth, which would look like our error.
-            stock = runtime_session(self.path, optimised=self.is_ours)(self.feeds)
-            verdict.runtime_error = distance(ours, stock)
+            verdict.runtime_error = distance(ours, runtime_session(self.path, optimised=False)(self.feeds))
         except Exception as error:  # its errors have no common base class
-            verdict.runtime_note = f"ONNX Runtime could not run it: {' '.join(str(error).split())}"
-            verdict.problems += [verdict.runtime_note] if self.is_ours else []
-            return
-        if self.is_ours:
+            verdict.runtime_note = _runtime_note(error)
+
+    def _match_runtime(self, verdict: GraphVerdict, ours: Sequence[Tensor]) -> None:
+        """It must give our own export's bytes in every output, also when the `present`s are fed back."""
+        session = cache(partial(export_session, self.path))
+        for name, cached in RUNS.items():
+            start = time.perf_counter()
+            try:
+                stock = run_in_steps(session(), self.feeds, ["logits"], cached)
+                verdict.runtime_error = max(verdict.runtime_error or 0.0, distance(ours, stock))
+            except Exception as error:
+                verdict.runtime_note = _runtime_note(error)
+                verdict.problems.append(verdict.runtime_note)
+                return
             seconds = time.perf_counter() - start
-            verdict.runs.append(Run("ONNX Runtime", "cpu", onnxruntime.__version__, self.output_hash(stock), seconds))
+            verdict.runs.append(Run(name, "cpu", onnxruntime.__version__, self.output_hash(stock), seconds))
             if get_hash(stock) != get_hash(list(ours)):
-                verdict.problems.append("ONNX Runtime on cpu differs from the reference")
+                verdict.problems.append(f"{name} on cpu differs from the reference")
 
 
 def verify_onnx(
@@ -162,6 +198,8 @@ def verify_onnx(
     status: Status = lambda _: None,
 ) -> GraphVerdict:
     """`inputs` is a .npz or .safetensors file; without it they are seeded. `receipt` is written if all is well."""
+    check_tokens(tokens)
+    expect = expected_hash(expect)
     if replay and (replay.seeded is None) == (inputs is None):
         raise BadInput(
             "pass the receipt's --inputs" if inputs is None else "the receipt's inputs are seeded, not a file"
@@ -169,8 +207,14 @@ def verify_onnx(
     seeded = (replay and replay.seeded) or {"seed": seed, "tokens": tokens or SEEDED_TOKENS}
     devices = choose_devices(devices, Ranks(), need_kernels=False)
     status("loading")
-    subject = _Subject(model_file(path), None if inputs is None else Path(inputs), seeded["tokens"], seeded["seed"])
-    verdict = GraphVerdict(model_hash=get_hash(subject.module), input_hash=subject.input_hash)
+    module = from_onnx(path := model_file(path))
+    verdict = GraphVerdict(model_hash=get_hash(module), not_compared=["software", "hardware"] if replay else [])
+    if is_our_export(module.skeleton) and (change := changed_interface(module.skeleton)):
+        verdict.problems.append(f"{path} is a samebits export that has been changed: {change}")
+        verdict.differs = "model" if replay else None
+        return verdict
+    subject = _Subject(path, module, None if inputs is None else Path(inputs), seeded["tokens"], seeded["seed"])
+    verdict.input_hash = subject.input_hash
     for what in ("model", "input") if replay else ():
         if (theirs := getattr(replay, f"{what}_hash")) != getattr(verdict, f"{what}_hash"):
             verdict.problems, verdict.differs = [f"the {what} differs: the receipt is for {theirs}"], what
@@ -178,16 +222,14 @@ def verify_onnx(
 
     every = list(ways(devices))
     subject.run_everything(verdict, every, status)
-    if expect is not None and verdict.output_hash != expect.strip().lower():
+    if expect is not None and verdict.output_hash != expect:
         verdict.problems.append(f"the output hash is not the expected '{expect}'")
     if replay or (receipt and verdict.ok):
         status("hashing each node")
         nodes = every[0].node_hashes(subject.module, subject.feeds)
         if replay and (replay.output_hash, replay.nodes) != (verdict.output_hash, nodes):
             verdict.differs = "computation"
-            verdict.problems.append(
-                f"the computation differs from the receipt's{_first_difference(replay.nodes, nodes)}"
-            )
+            verdict.problems.append(_replay_problem(replay, module, nodes))
         if receipt and verdict.ok:
             hashes = str(verdict.model_hash), subject.input_hash, str(verdict.output_hash)
             GraphReceipt(*hashes, seeded if inputs is None else None, nodes).write(receipt)

@@ -3,15 +3,16 @@
 import json
 import platform
 from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
+from types import NoneType
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
-from ..convert.hub import read_json
+from ..convert.records import check_fields, read_record
 from ..convert.versions import read_versions
 from ..sparse_ops import BadInput, Sampler, arithmetic, instruction_sets
 from ..sparse_ops.errors import about
@@ -19,7 +20,9 @@ from ..sparse_ops.general import arithmetic as general
 from .bench.timing import processor
 from .generation import Generation
 from .hashes import get_hash
-from .tracing import tracing
+from .layer_hashes import prefill
+from .options import check_tokens
+from .prompts import DATE_FORMAT, Prompt
 
 VERSION = 1
 PACKAGES = ("samebits", "torch", "transformers", "onnxruntime", "numpy", "scipy")
@@ -29,16 +32,15 @@ class Layout(NamedTuple):
     subject: str
     version_key: str  # which also tells the two kinds of receipt apart
     version: int
-    fields: dict[str, Any]  # and their types
 
 
 COMMON = {"model_hash": str, "input_hash": str, "output_hash": str, "software": dict, "hardware": dict}
-PROMPT = {"input_ids": list, "layers": dict, "prompt": str | None, "chat": bool}
-GENERATION = {"sampling": dict | None, "new_tokens": list | None, "text": str | None, "seconds": int | float | None}
-LLAMA = Layout("a checkpoint", "arithmetic_version", arithmetic.VERSION, COMMON | PROMPT | GENERATION)
-GRAPH = Layout(
-    "an ONNX model", "general_arithmetic_version", general.VERSION, COMMON | {"seeded": dict | None, "nodes": dict}
-)
+VERIFICATION = {"input_ids": list, "layers": dict, "prompt": str | None, "chat": bool}
+RESULT = {"sampling": dict, "new_tokens": list, "text": str, "seconds": int | float}
+SAMPLING = {"temperature": int | float, "top_k": int, "top_p": int | float, "seed": int}
+SINCE_FIRST_RELEASE = {"max_new_tokens": int, "date": str | None}  # a generation's
+LLAMA = Layout("a checkpoint", "arithmetic_version", arithmetic.VERSION)
+GRAPH = Layout("an ONNX model", "general_arithmetic_version", general.VERSION)
 
 
 def _write(path: Path, layout: Layout, fields: dict[str, Any]) -> None:
@@ -47,15 +49,41 @@ def _write(path: Path, layout: Layout, fields: dict[str, Any]) -> None:
 
 
 def _read(path: Path, layout: Layout) -> dict[str, Any]:
-    content = read_json(path)
+    """Without its versions."""
+    content, versions = read_record(path), {"receipt_version": VERSION, layout.version_key: layout.version}
+    if "finetune_version" in content:
+        raise BadInput(f"{path} is the receipt of a fine-tuning; replay it with `samebits finetune --replay`")
     if content.get("receipt_version", VERSION) == VERSION and layout.version_key not in content:
         raise BadInput(f"{path} is not the receipt of {layout.subject}")
     with about(path):
-        read_versions(content, {"receipt_version": VERSION, layout.version_key: layout.version})
-    for key, kind in layout.fields.items():
-        if key not in content or not isinstance(content[key], kind):
-            raise BadInput(f"{path}: its '{key}' is missing or of the wrong type")
-    return {key: content[key] for key in layout.fields}
+        read_versions(content, versions)
+    return {key: value for key, value in content.items() if key not in versions}
+
+
+def release(software: Any) -> str:
+    """Of the samebits that wrote a receipt."""
+    return str(software.get("samebits", "")) if isinstance(software, dict) else ""
+
+
+def _check_generation(content: dict[str, Any]) -> None:
+    later = {} if release(content.get("software")) == "0.1.0" and "date" not in content else SINCE_FIRST_RELEASE
+    check_fields(content, COMMON | VERIFICATION | RESULT | later | {"prompt": str}, "this generation")
+    check_fields(content["sampling"], SAMPLING, "its 'sampling'")
+    with about("its 'sampling' is not valid"):
+        Sampler(**content["sampling"])
+    if later and len(content["new_tokens"]) > content["max_new_tokens"]:
+        raise BadInput("it has more 'new_tokens' than its 'max_new_tokens'")
+    if (date := content.get("date")) is not None:
+        try:
+            datetime.strptime(date, DATE_FORMAT)
+        except ValueError as error:
+            raise BadInput(f"its 'date' is not a date and time: {error}") from error
+
+
+def _check_verification(content: dict[str, Any]) -> None:
+    if key := next((key for key in ("chat", *RESULT) if content.get(key)), None):
+        raise BadInput(f"it has a '{key}', which only a generation has, but no 'new_tokens'")
+    check_fields(content, COMMON | VERIFICATION | dict.fromkeys(RESULT, NoneType))
 
 
 def _software() -> dict[str, str]:
@@ -81,32 +109,30 @@ class Receipt:
     layers: dict[str, str]  # each module's output hash, in the order in which they finish
     prompt: str | None = None  # if the ids are the whole of it
     chat: bool = False
-    sampling: dict[str, Any] | None = None  # this and the next three are a generation's
+    sampling: dict[str, Any] | None = None  # this and the next five are a generation's
     new_tokens: list[int] | None = None
     text: str | None = None
     seconds: float | None = None
+    max_new_tokens: int | None = None  # None in 0.1.0's
+    date: str | None = None  # if the chat template reads it
     software: dict[str, str] = field(default_factory=_software)
     hardware: dict[str, Any] = field(default_factory=_hardware)
 
     def write(self, path: Path) -> None:
-        _write(path, LLAMA, asdict(self))
+        absent = SINCE_FIRST_RELEASE if self.max_new_tokens is None else ()
+        _write(path, LLAMA, {key: value for key, value in asdict(self).items() if key not in absent})
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
         content = _read(Path(path), LLAMA)
-        receipt = cls(**content)
-        if (receipt.sampling is None) != (receipt.new_tokens is None):
-            raise BadInput(f"{path}: it must have both 'sampling' and 'new_tokens', or neither")
-        for key in ("input_ids", "new_tokens"):
-            if content[key] is not None and not (
-                content[key] and all(type(x) is int and 0 <= x < 2**31 for x in content[key])
-            ):
-                raise BadInput(f"{path}: its '{key}' is not a list of token ids")
-        try:
-            Sampler(**receipt.sampling or {})
-        except (TypeError, BadInput) as error:
-            raise BadInput(f"{path}: its 'sampling' is not valid: {error}") from error
-        return receipt
+        with about(path):
+            (_check_verification if content.get("new_tokens") is None else _check_generation)(content)
+            for key in ("input_ids", "new_tokens"):
+                if (ids := content[key]) is not None and not (
+                    ids and all(type(x) is int and 0 <= x < 2**31 for x in ids)
+                ):
+                    raise BadInput(f"its '{key}' is not a list of token ids")
+        return cls(**content)
 
 
 @dataclass(frozen=True)
@@ -124,16 +150,13 @@ class GraphReceipt:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        receipt = cls(**_read(path, GRAPH))
-        if (given := receipt.seeded) is not None and not (
-            {key: type(x) for key, x in given.items()} == {"seed": int, "tokens": int} and given["tokens"] > 0
-        ):
-            raise BadInput(f"{path}: its 'seeded' is not a seed and a count of tokens")
-        return receipt
-
-
-def block_names(model: SamebitsForCausalLM) -> list[str]:
-    return ["model.embed_tokens", *(f"model.layers.{i}" for i in range(len(model.model.layers))), "model.norm"]
+        content = _read(path, GRAPH)
+        with about(path):
+            check_fields(content, COMMON | {"seeded": dict | None, "nodes": dict})
+            if content["seeded"] is not None:
+                check_fields(content["seeded"], {"seed": int, "tokens": int}, "its 'seeded'")
+                check_tokens(content["seeded"]["tokens"], "its count of seeded tokens")
+        return cls(**content)
 
 
 def generation_hash(tokens: list[int], logit_hashes: list[str]) -> str:
@@ -141,32 +164,27 @@ def generation_hash(tokens: list[int], logit_hashes: list[str]) -> str:
     return get_hash({"tokens": torch.tensor(tokens), "logits": logit_hashes})
 
 
-def prefill(
-    model: SamebitsForCausalLM, ids: list[int], tokens: list[int], names: list[str]
-) -> tuple[Tensor, dict[str, str]]:
-    """A whole generation in one pass: the logits [tokens, vocabulary], and the hashes of the named modules."""
-    with tracing(model, get_hash, names) as layers:
-        whole = torch.tensor([ids + tokens[:-1]], device=model.device)
-        logits = model(whole, use_cache=False, logits_to_keep=len(tokens)).logits[0]
-    return logits.cpu(), layers
-
-
 def generation_receipt(
     model: SamebitsForCausalLM,
     tokenizer: Any,
-    prompt: str,
-    chat: bool,
-    ids: Tensor,
+    prompt: Prompt,
     sampler: Sampler,
+    max_new_tokens: int,
     result: Generation,
 ) -> Receipt:
     """The output hash is of the logits as they were decoded. The layers' hashes come from a prefill afterwards."""
-    _, layers = prefill(model, ids[0].tolist(), result.tokens, block_names(model))
-    output_hash, text = (
-        generation_hash(result.tokens, result.logit_hashes),
-        tokenizer.decode(result.tokens, skip_special_tokens=True),
-    )
-    inputs = get_hash(model), ids[0].tolist(), get_hash(ids)
     return Receipt(
-        *inputs, output_hash, layers, prompt, chat, asdict(sampler), result.tokens, text, round(result.seconds, 3)
+        model_hash=get_hash(model),
+        input_ids=prompt.ids,
+        input_hash=get_hash(torch.tensor([prompt.ids])),
+        output_hash=generation_hash(result.tokens, result.logit_hashes),
+        layers=prefill(model, prompt.ids, result.tokens)[1],
+        prompt=prompt.text,
+        chat=prompt.chat,
+        sampling=asdict(sampler),
+        new_tokens=result.tokens,
+        text=tokenizer.decode(result.tokens, skip_special_tokens=True),
+        seconds=round(result.seconds, 3),
+        max_new_tokens=max_new_tokens,
+        date=prompt.date,
     )

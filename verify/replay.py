@@ -15,12 +15,31 @@ from ..convert.onnx import onnx_path
 from ..sparse_ops import BadInput, Sampler, use_backend
 from ..sparse_ops.devices import has_kernels
 from ..sparse_ops.ranks import Ranks, join_ranks
-from .generation import prompt_ids
+from .generation import end_tokens
 from .hashes import get_hash
+from .layer_hashes import layer_hashes, prefill
+from .options import check_tokens
 from .parting import Parting, save_reproducer
-from .receipts import Receipt, generation_hash, prefill
+from .prompts import matches_some_day, read_prompt
+from .receipts import Receipt, generation_hash
 from .runners import choose_devices, fast_backend, torch_runners, visiting
-from .verdict import Run, Verdict, layer_hashes, open_checkpoint
+from .verdict import Run, Verdict, open_checkpoint
+
+
+def _prompt_problem(receipt: Receipt, text: str, tokenizer: Any) -> str | None:
+    prompt = read_prompt(tokenizer, text, receipt.chat, receipt.date)
+    if prompt.date and receipt.max_new_tokens is None:
+        if prompt.ids == receipt.input_ids or matches_some_day(tokenizer, text, receipt.input_ids):
+            return None
+        return (
+            "the chat template prints the date, which 0.1.0 did not record, and no day turns the receipt's prompt into "
+            "its token ids; if the template prints the time of day too, generate the receipt again"
+        )
+    if prompt.date != receipt.date:
+        return f"the receipt has {'a date that nothing' if receipt.date else 'no date, which the chat template'} reads"
+    if prompt.ids != receipt.input_ids:
+        return "this tokenizer does not turn the receipt's prompt into its token ids"
+    return None
 
 
 def _input_problem(receipt: Receipt, ids: Tensor, tokenizer: Any, vocabulary: int) -> str | None:
@@ -28,9 +47,30 @@ def _input_problem(receipt: Receipt, ids: Tensor, tokenizer: Any, vocabulary: in
         return "the receipt's token ids do not match its input hash"
     if max(receipt.input_ids + (receipt.new_tokens or [])) >= vocabulary:
         return "the receipt has a token outside the vocabulary"
-    if receipt.prompt is not None and not torch.equal(prompt_ids(tokenizer, receipt.prompt, receipt.chat), ids):
-        return "this tokenizer does not turn the receipt's prompt into its token ids"
+    return None if receipt.prompt is None else _prompt_problem(receipt, receipt.prompt, tokenizer)
+
+
+def _ending_problem(receipt: Receipt, ends: list[int]) -> str | None:
+    """The end tokens are not in the model hash, but they decide where a text stops."""
+    tokens = receipt.new_tokens or []
+    for step, token in enumerate(tokens[:-1]):
+        if token in ends:
+            return f"its end token {token} stops the text at new token {step}, but the receipt goes on"
+    if len(tokens) < (receipt.max_new_tokens or 0) and tokens[-1] not in ends:
+        return f"the receipt stops short of its max_new_tokens at {tokens[-1]}, which is not an end token here"
     return None
+
+
+def _not_compared(receipt: Receipt) -> list[str]:
+    notes = ["software", "hardware"]
+    if receipt.sampling is None:
+        return notes + ["any text, since the receipt has no prompt"] * (receipt.prompt is None)
+    notes.append("seconds")
+    if receipt.sampling["temperature"] == 0:
+        notes.append("the seed, top_k and top_p, which greedy decoding does not use")
+    if receipt.max_new_tokens is None:
+        notes.append("whether the text was cut short, which 0.1.0 did not record")
+    return notes
 
 
 def _check_generation(
@@ -40,7 +80,7 @@ def _check_generation(
     claimed, sampler, start = receipt.new_tokens or [], Sampler(**receipt.sampling or {}), time.perf_counter()
     backend, processor = fast_backend(device)
     with visiting(model, device), use_backend(backend):
-        logits, layers = prefill(model, receipt.input_ids, claimed, list(receipt.layers))
+        logits, layers = prefill(model, receipt.input_ids, claimed)
     chosen = [sampler(row, step) for step, row in enumerate(logits)]
     verdict.output_hash = generation_hash(chosen, [get_hash(row) for row in logits])
     name, kernel = "native" if device == "cpu" else "Triton", f"{processor}: {', '.join(backend.kernels_used)}"
@@ -48,7 +88,7 @@ def _check_generation(
     for step, (ours, theirs) in enumerate(zip(chosen, claimed, strict=True)):
         if ours != theirs:
             return layers, f"the sampler picks {ours} as new token {step}, and the receipt has {theirs}"
-    if receipt.text is not None and tokenizer.decode(claimed, skip_special_tokens=True) != receipt.text:
+    if tokenizer.decode(claimed, skip_special_tokens=True) != receipt.text:
         return layers, "the receipt's text is not what its tokens spell"
     return layers, None
 
@@ -66,6 +106,7 @@ def replay_receipt(
     """A verification is run on every runner again. A generation takes one prefill on each device's kernels."""
     if onnx is not None and receipt.new_tokens is not None:
         raise BadInput("a generation is replayed on our own kernels; leave out --onnx")
+    check_tokens(len(receipt.input_ids) + len((receipt.new_tokens or [])[:-1]), "the receipt's length")
     ranks = join_ranks() if tensor_parallel else Ranks()
     devices = choose_devices(devices, ranks)
     ranks.from_first(lambda: onnx is None or onnx_path(onnx))  # a wrong path is an error before the long part
@@ -73,6 +114,7 @@ def replay_receipt(
     if model is None:
         return replace(verdict, differs="model")
     ids = verdict.take_input(torch.tensor([receipt.input_ids]), receipt.prompt)
+    verdict.not_compared, ends = _not_compared(receipt), end_tokens(model)
 
     def fail(what: str, cause: str) -> Verdict:
         verdict.problems.insert(0, f"the {what} differs: {cause}")
@@ -81,7 +123,7 @@ def replay_receipt(
     if verdict.model_hash != receipt.model_hash:
         return fail("model", f"the receipt is for {receipt.model_hash}")
     tokenizer = None
-    if (receipt.prompt, receipt.text) != (None, None) and (tokenizer := read_tokenizer(Path(checkpoint))) is None:
+    if receipt.prompt is not None and (tokenizer := read_tokenizer(Path(checkpoint))) is None:
         raise BadInput(f"{checkpoint} has no tokenizer, so the receipt's text cannot be checked")
     if cause := _input_problem(receipt, ids, tokenizer, model.config.vocab_size):
         return fail("input", cause)
@@ -105,7 +147,10 @@ def replay_receipt(
     if cause is None and verdict.output_hash != receipt.output_hash:
         cause = f"the receipt's output hash is {receipt.output_hash}"
     if cause is None and layers != receipt.layers:
-        cause = f"the receipt has another hash for {module or min(layers.keys() ^ receipt.layers.keys())}"
+        odd = module or min(layers.keys() ^ receipt.layers.keys())
+        cause = f"the receipt has {'another' if module else 'no' if odd in layers else 'a needless'} hash for {odd}"
     if cause is None and verdict.problems:
         cause = "the reference matches the receipt, but not everything here does"
-    return verdict if cause is None else fail("computation", cause)
+    if cause is not None:
+        return fail("computation", cause)
+    return fail("model", cause) if (cause := _ending_problem(receipt, ends)) else verdict

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import tee
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,23 +15,27 @@ from torch import Tensor
 from ..convert import SamebitsForCausalLM
 from ..convert.assemble import named_tensors
 from ..convert.base import BaseModel
+from ..convert.config import check_context
 from ..convert.conversion import locate_factors
 from ..convert.hf import build_model, load_model
+from ..convert.hub import load_tokenizer
 from ..convert.layers import LayerReport
 from ..convert.onnx import export_onnx, find_difference, onnx_path
 from ..convert.streaming import stream_model
-from ..sparse_ops import BadInput, Damaged, Reference
+from ..convert.texts import token_ids
+from ..sparse_ops import BadInput, Damaged, arithmetic
 from ..sparse_ops.ranks import Ranks, join_ranks
 from . import inputs
 from .hashes import get_hash
+from .layer_hashes import layer_hashes
 from .memory import release_memory
 from .onnx_runners import onnx_runners
+from .options import check_tokens, expected_hash
 from .parting import Parting, find_parting
 from .quality import Agreement, agreement, stock_model
 from .receipts import Receipt
-from .runners import Runner, choose_devices, model_logits, reference_runner, torch_runners
+from .runners import Runner, choose_devices, reference_runner, torch_runners
 from .summary import summarise_layers
-from .tracing import tracing
 
 Status = Callable[[str], None]
 
@@ -55,6 +60,7 @@ class Verdict:
     problems: list[str] = field(default_factory=list)
     partings: list[Parting] = field(default_factory=list)
     differs: str | None = None  # from a receipt: model, input or computation
+    not_compared: list[str] = field(default_factory=list)  # the parts of a receipt that no replay can check
     quality: Agreement | None = None
     layers: list[LayerReport] = field(default_factory=list)
     receipt: Receipt | None = None
@@ -128,12 +134,6 @@ def open_checkpoint(
     return Verdict(ranks.size, get_hash(model), layers=layers, reproducer=reproducer), model
 
 
-def layer_hashes(model: SamebitsForCausalLM, ids: Tensor) -> dict[str, str]:
-    with tracing(model, get_hash) as hashes:
-        model_logits(model, Reference(), ids)
-    return hashes
-
-
 def _check_sources(
     verdict: Verdict,
     model: SamebitsForCausalLM,
@@ -159,13 +159,18 @@ def _check_sources(
 
 
 def _input(
-    checkpoint: str | Path, vocabulary: int, prompt: str | None, tokens: int | None, seed: int
+    checkpoint: str | Path, config: Any, prompt: str | Iterable[str] | None, tokens: int | None, seed: int
 ) -> tuple[Tensor, str | None]:
     """The ids, and the prompt if they are all of it."""
     if prompt is None:
-        return inputs.seeded_ids(vocabulary, tokens or inputs.SEEDED_TOKENS, seed), None
-    whole = inputs.tokenise(checkpoint, prompt)
-    return whole[:, :tokens], prompt if whole[:, :tokens].shape == whole.shape else None
+        check_context(config, tokens := tokens or inputs.SEEDED_TOKENS)
+        return inputs.seeded_ids(config.vocab_size, tokens, seed), None
+    pieces, again = tee([prompt] if isinstance(prompt, str) else prompt)
+    found = token_ids(load_tokenizer(checkpoint), pieces, (tokens or arithmetic.MAX_KEYS) + 1)
+    if not len(ids := found[:tokens]):
+        raise BadInput("the text is empty")
+    check_context(config, len(ids))
+    return ids[None], "".join(again) if len(ids) == len(found) else None
 
 
 def verify_checkpoint(
@@ -174,7 +179,7 @@ def verify_checkpoint(
     devices: Sequence[str] | None = None,
     tensor_parallel: bool = False,
     onnx: str | Path | None = None,
-    prompt: str | None = None,
+    prompt: str | Iterable[str] | None = None,
     tokens: int | None = None,
     seed: int = 0,
     expect: str | None = None,
@@ -184,7 +189,14 @@ def verify_checkpoint(
     reproducer: Path | None = None,
     status: Status = lambda _: None,
 ) -> Verdict:
-    """`tokens` cuts the prompt short, or counts the seeded ids. With `tensor_parallel`, rank 0 has the verdict."""
+    """`tokens` cuts the prompt short, or counts the seeded ids. A prompt in pieces is read only as far as needed.
+
+    With `tensor_parallel`, rank 0 has the verdict.
+    """
+    check_tokens(tokens)
+    expect = expected_hash(expect)
+    if prompt is not None and seed:
+        raise BadInput("a seed does not go with a prompt")
     if tensors_path is not None and base_model is None:
         raise BadInput("--tensors_path needs --base_model")
     ranks = join_ranks() if tensor_parallel else Ranks()
@@ -194,7 +206,7 @@ def verify_checkpoint(
     verdict, model = open_checkpoint(checkpoint, devices[0], ranks, reproducer, status)
     if model is None:
         return verdict
-    choose = partial(_input, checkpoint, model.config.vocab_size, prompt, tokens, seed)
+    choose = partial(_input, checkpoint, model.config, prompt, tokens, seed)
     ids = verdict.take_input(*ranks.from_first(choose))
 
     verdict.add_runs(model, torch_runners(model, devices), ids, status)
@@ -206,7 +218,7 @@ def verify_checkpoint(
         del whole
     del model
     verdict.run_onnx(checkpoint, ranks, ids, onnx, status)
-    if expect is not None and verdict.output_hash != expect.strip().lower():
+    if expect is not None and verdict.output_hash != expect:
         verdict.problems.append(f"the output hash is not the expected '{expect}'")
     if with_receipt and verdict.ok:
         model_hash, input_hash, output_hash = map(str, (verdict.model_hash, verdict.input_hash, verdict.output_hash))

@@ -8,12 +8,16 @@ from typing import Any, Self
 from ...sparse_ops import BadInput
 from ...sparse_ops.errors import about
 from ...sparse_ops.general import arithmetic
-from ..hub import read_json
+from ..records import check_fields, read_record
 from ..versions import read_versions
 from .settings import Settings
 
 NAME = "finetune.json"
 VERSIONS = {"finetune_version": 1, "general_arithmetic_version": arithmetic.VERSION}
+HASHES = {"model_hash": str, "text_hash": str, "teacher_hash": str | None, "output_hash": str}
+# Spelled out, so that a setting that is added later is not asked of older receipts.
+SETTINGS = dict.fromkeys(("steps", "seed", "batch", "context"), int) | {"optimizer": str}
+RATES = dict.fromkeys(("learning_rate", "clip", "dropout"), int | float)
 
 
 class Differs(Exception):
@@ -50,16 +54,18 @@ class TrainingReceipt:
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
-        content = read_json(Path(path))
+        content = read_record(Path(path))
         if "finetune_version" not in content:
             raise BadInput(f"{path} is not the receipt of a fine-tuning")
         with about(path):
             read_versions(content, VERSIONS)
         content = {key: value for key, value in content.items() if key not in VERSIONS}
-        try:
+        with about(f"{path} is not a whole receipt"):
+            check_fields(content, HASHES | {"settings": dict, "steps": list})
+            check_fields(content["settings"], SETTINGS | RATES, "its 'settings'")
             receipt = cls(Settings(**content.pop("settings")), **content)
-            if not isinstance(receipt.steps, list) or len(receipt.steps) != receipt.settings.steps:
+            if len(receipt.steps) != receipt.settings.steps:
                 raise BadInput("it does not list every step")
-        except (KeyError, TypeError, BadInput) as error:
-            raise BadInput(f"{path} is not a whole receipt: {error}") from error
+            for number, step in enumerate(receipt.steps, 1):
+                check_fields(step, {"loss": int | float, "weights_hash": str}, f"step {number}")
         return receipt

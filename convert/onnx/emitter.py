@@ -134,6 +134,27 @@ class GraphCache:
         return self.emitter.attend(q, k, v, mask, self.head_dim, layer)
 
 
+def empty_export(layers: int, kv_heads: int, head_dim: int, vocabulary: int) -> ModelProto:
+    """An export's inputs, outputs and versions."""
+
+    def described(name: str, dtype: int, *shape: str | int) -> Any:
+        return helper.make_tensor_value_info(name, dtype, ["batch_size", *shape])
+
+    def caches(prefix: str, length: str) -> list[Any]:
+        names = (f"{prefix}.{i}.{kind}" for i in range(layers) for kind in ("key", "value"))
+        return [described(name, TensorProto.FLOAT, kv_heads, length, head_dim) for name in names]
+
+    inputs = [
+        described("input_ids", TensorProto.INT64, "sequence_length"),
+        described("attention_mask", TensorProto.INT64, "total_sequence_length"),
+        described("position_ids", TensorProto.INT64, "sequence_length"),
+        *caches("past_key_values", "past_sequence_length"),
+    ]
+    logits = described("logits", TensorProto.FLOAT, "sequence_length", vocabulary)
+    graph = helper.make_graph([], "samebits", inputs, [logits, *caches("present", "total_sequence_length")])
+    return helper.make_model(graph, opset_imports=OPSETS, ir_version=IR_VERSION, producer_name="samebits")
+
+
 def build_onnx(model: SamebitsForCausalLM, store: Store) -> ModelProto:
     emitter: Any = Emitter(named_tensors(model), store)
     head_dim, kv_heads = head_shape(model.config)
@@ -147,23 +168,8 @@ def build_onnx(model: SamebitsForCausalLM, store: Store) -> ModelProto:
         logits = model.lm_head(model.model(ids, positions, mask, GraphCache(emitter, head_dim)))
     emitter.graph.Identity(logits, outputs=["logits"])
 
-    def described(name: str, dtype: int, *shape: str | int) -> Any:
-        return helper.make_tensor_value_info(name, dtype, ["batch_size", *shape])
-
-    def caches(prefix: str, length: str) -> list[Any]:
-        names = (f"{prefix}.{i}.{kind}" for i in range(len(model.model.layers)) for kind in ("key", "value"))
-        return [described(name, TensorProto.FLOAT, kv_heads, length, head_dim) for name in names]
-
-    inputs = [
-        described("input_ids", TensorProto.INT64, "sequence_length"),
-        described("attention_mask", TensorProto.INT64, "total_sequence_length"),
-        described("position_ids", TensorProto.INT64, "sequence_length"),
-        *caches("past_key_values", "past_sequence_length"),
-    ]
-    logits = described("logits", TensorProto.FLOAT, "sequence_length", model.config.vocab_size)
-    outputs = [logits, *caches("present", "total_sequence_length")]
-    graph = helper.make_graph(emitter.graph.nodes, "samebits", inputs, outputs, list(emitter.initializers.values()))
-    defined = list(emitter.functions.values())
-    return helper.make_model(
-        graph, opset_imports=OPSETS, functions=defined, ir_version=IR_VERSION, producer_name="samebits"
-    )
+    exported = empty_export(len(model.model.layers), kv_heads, head_dim, model.config.vocab_size)
+    exported.graph.node.extend(emitter.graph.nodes)
+    exported.graph.initializer.extend(emitter.initializers.values())
+    exported.functions.extend(emitter.functions.values())
+    return exported

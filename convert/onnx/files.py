@@ -11,7 +11,10 @@ from ...sparse_ops import BadInput
 from ..hf import SamebitsForCausalLM
 from ..staging import staged_folder
 from ..staging.kinds import ONNX
+from .bodies import foreign_function
 from .emitter import build_onnx
+from .interface import interface_difference
+from .tensors import raw_bytes, read_tensor
 
 MODEL, DATA = "model.onnx", "model.onnx.data"
 INLINE_BYTES = 1024
@@ -44,8 +47,21 @@ def onnx_path(given: str | Path) -> Path:
     return path
 
 
+def _tensor_difference(stored: TensorProto | None, array: np.ndarray, path: Path) -> str | None:
+    if stored is None:
+        return "is missing"
+    if (stored.data_type, tuple(stored.dims)) != (helper.np_dtype_to_tensor_dtype(array.dtype), array.shape):
+        return "has another type or shape"
+    if stored.data_location == TensorProto.EXTERNAL and stored.HasField("raw_data"):
+        return "is both inside the file and outside it"
+    try:
+        return None if raw_bytes(read_tensor(stored, path)).tobytes() == array.tobytes() else "differs"
+    except BadInput as error:
+        return f"cannot be read: {error}"
+
+
 def find_difference(path: Path, model: SamebitsForCausalLM) -> str | None:
-    """Compares every node and every value, used by a prompt or not, with what `model` exports."""
+    """Compares the interface, every node and every value, used by a prompt or not, with what `model` exports."""
     try:
         found = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
@@ -53,20 +69,13 @@ def find_difference(path: Path, model: SamebitsForCausalLM) -> str | None:
     stored, wrong = {tensor.name: tensor for tensor in found.graph.initializer}, []
 
     def compare(name: str, array: np.ndarray) -> TensorProto:
-        copy = TensorProto()  # reading external data leaves it in the message
-        try:
-            copy.CopyFrom(stored.pop(name))
-            theirs = numpy_helper.to_array(copy, str(path.parent))
-        except (KeyError, OSError, TypeError, ValueError, onnx.checker.ValidationError):
-            wrong.append(f"its tensor {name} is missing or cut short")
-        else:
-            if (theirs.dtype, theirs.shape, theirs.tobytes()) != (array.dtype, array.shape, array.tobytes()):
-                wrong.append(f"its tensor {name} differs")
+        if difference := _tensor_difference(stored.pop(name, None), array, path):
+            wrong.append(f"its tensor {name} {difference}")
         return TensorProto(name=name)
 
     expected = build_onnx(model, compare)
     if wrong:
         return wrong[0]
-    if found.graph.node != expected.graph.node or found.functions != expected.functions or stored:
+    if found.graph.node != expected.graph.node or stored:
         return "its graph differs"
-    return None
+    return foreign_function(found) or interface_difference(found, expected)

@@ -14,8 +14,8 @@ from ...sparse_ops import BadInput, DenseLinear
 from ...sparse_ops.backend import ops
 from ...sparse_ops.modules import Embedding, Matrix
 from ...sparse_ops.packed import Packed, padded, row_chunks
-from . import functions
-from .emitter import DOMAIN, define
+from .bodies import foreign_function
+from .emitter import DOMAIN
 from .nodes import Node
 from .reader import Reader
 from .tensors import read_tensor
@@ -48,13 +48,11 @@ PARTS = ("Quantise", "Product")  # of a linear layer, which ends in a Rescale
 
 
 def is_our_export(model: ModelProto) -> bool:
-    """Its functions must then be ours node for node, or the kernels would not compute what the file says."""
-    found = [function for function in model.functions if function.domain == DOMAIN]
-    for function in found:
-        known = function.name in (*OPERATIONS, *PARTS, "Rescale", "Embed")
-        if not known or function != define(getattr(functions, function.name)):
-            raise BadInput(f"its function {DOMAIN}.{function.name} is not the one that this samebits exports")
-    return bool(found)
+    if not any(function.domain == DOMAIN for function in model.functions):
+        return False
+    if fault := foreign_function(model):
+        raise BadInput(fault)
+    return True
 
 
 def _packed(integers: Tensor, scales: Tensor, may_be_sparse: bool) -> Packed:
