@@ -1,4 +1,4 @@
-"""Compiles the kernels that real calls would launch, for a GPU that need not be present. Prints their PTX as JSON."""
+"""Compiles the kernels that real calls would launch, for a GPU that need not be present. Prints them as JSON."""
 
 import json
 import sys
@@ -28,8 +28,12 @@ class AbsentGpu:
 
 def only_compile(kernel, *arguments, warmup, **options):
     binary = run(kernel, *arguments, warmup=True, **options)
-    assert binary.asm["cubin"]
-    compiled[binary.hash] = {"name": binary.name, "ptx": binary.asm["ptx"], "shared": binary.metadata.shared}
+    compiled[binary.hash] = {
+        "name": binary.name,
+        "ptx": binary.asm["ptx"],
+        "cubin": binary.asm["cubin"].hex(),
+        "shared": binary.metadata.shared,
+    }
 
 
 @triton.jit
@@ -61,5 +65,5 @@ ops.rotate(x, ops.rotary(ids, torch.ones(64), torch.ones(1)))
 ops.add(x, ops.gate(x, x))
 for queries in (1, 32):
     ops.attend(x[:, :queries], x, x, ids, 128)
-careless[(1,)](x, False)
+careless[(1,)](x, False, enable_fp_fusion=True)
 print(json.dumps(list(compiled.values())))
