@@ -4,7 +4,7 @@ import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -36,6 +36,7 @@ class Ranks:
 
     rank: int = 0
     size: int = 1
+    _checked: set[torch.device] = field(default_factory=set, init=False, repr=False, compare=False)
 
     @contextmanager
     def _exchange(self) -> Iterator[None]:
@@ -45,14 +46,39 @@ class Ranks:
             cause = str(error).partition("\n")[0]
             raise LostRank(f"rank {self.rank} lost touch with another of the {self.size} ranks: {cause}") from error
 
+    def _check_gpus(self, device: torch.device) -> None:
+        """NCCL takes one rank a GPU. An index does not tell which GPU it is, since each rank may see only its own."""
+        if device.type != "cuda" or device in self._checked:
+            return
+        if "nccl" in (backends := distributed.get_backend_config()):
+            gpus: list[Any] = [None] * self.size
+            with self._exchange():  # not through NCCL, which would fail first
+                group = None if "gloo" in backends else distributed.new_group(backend="gloo", timeout=PATIENCE)
+                distributed.all_gather_object(gpus, str(torch.cuda.get_device_properties(device).uuid), group)
+            for rank, gpu in enumerate(gpus):
+                if (first := gpus.index(gpu)) != rank:
+                    raise BadInput(
+                        f"ranks {first} and {rank} are on the same GPU ({gpu}), but NCCL needs one for each rank; "
+                        "start no more ranks than there are GPUs and give the device as plain 'cuda', or use the cpu"
+                    )
+        self._checked.add(device)
+
+    def take(self, device: torch.device) -> None:
+        """Makes `device` this rank's, or refuses a GPU that another has, before the first exchange would."""
+        if self.size > 1 and device.type == "cuda":
+            torch.cuda.set_device(device)  # a group with NCCL alone sends objects through the current one
+            self._check_gpus(device)
+
     def add_up(self, x: Tensor) -> Tensor:
         if self.size > 1:
+            self._check_gpus(x.device)
             with self._exchange():
                 distributed.all_reduce(x)
         return x
 
     def collect(self, x: Tensor) -> list[Tensor]:
         """Each rank's `x`; all have one shape."""
+        self._check_gpus(x.device)
         parts = list(x.new_empty(self.size, *x.shape))
         with self._exchange():
             distributed.all_gather(parts, x)
