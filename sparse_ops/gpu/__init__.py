@@ -1,1 +1,1 @@
-"""The Triton back end for NVIDIA GPUs. Only `runs` can be imported without Triton."""
+"""The Triton back end for NVIDIA GPUs. Only `runs` and `capture` can be imported without Triton."""

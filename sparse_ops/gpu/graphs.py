@@ -1,6 +1,5 @@
 """A decoding step as a CUDA graph: one launch instead of hundreds from Python."""
 
-import threading
 from collections.abc import Callable
 
 import torch
@@ -10,13 +9,12 @@ from ..backend import use_backend
 from ..cache import KVCache
 from ..errors import BadInput
 from .attention import DeviceCache
+from .capture import capturing, graph_lock
 from .eager import Triton
 
 Forward = Callable[[Tensor, Tensor, Tensor, DeviceCache], Tensor]  # embeddings, positions, mask and cache to logits
 FEWEST_KEYS = 1024
 KEPT_GRAPHS = 8
-
-_capturing = threading.Lock()  # torch allows one capture at a time
 
 
 class _Graph:
@@ -36,10 +34,13 @@ class _Graph:
         self.cache.pointed_at(cache)
 
     def capture(self, forward: Forward) -> None:
-        inputs, stream = (self.x, self.positions, self.mask, self.cache), torch.cuda.Stream()
+        inputs = (self.x, self.positions, self.mask, self.cache)
+        # torch hands the same 32 streams of each priority round, and would capture what another thread put on this
+        # one. Few programs take the urgent ones.
+        stream = torch.cuda.Stream(priority=-1)
         with use_backend(self.backend):
             forward(*inputs)  # compiles. The replay stores the same keys and values again.
-            with _capturing, torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+            with capturing(self.graph, stream):
                 self.logits = forward(*inputs)
 
 
@@ -47,7 +48,7 @@ class Graphs:
     """A model's most recently used graphs."""
 
     def __init__(self, forward: Forward) -> None:
-        self._forward, self._lock = forward, threading.Lock()
+        self._forward = forward
         self._graphs: dict[tuple[int, ...], _Graph] = {}
 
     def __call__(self, backend: Triton, x: Tensor, positions: Tensor, mask: Tensor, cache: KVCache) -> Tensor:
@@ -57,7 +58,7 @@ class Graphs:
         while keys < mask.shape[1]:
             keys *= 4
         # A graph's buffers are safe to reuse only in the order of one stream, and outside inference mode.
-        with self._lock, torch.cuda.device_of(x), torch.inference_mode(False), torch.no_grad():
+        with graph_lock, torch.cuda.device_of(x), torch.inference_mode(False), torch.no_grad():
             key = (*x.shape, keys, torch.cuda.current_stream().cuda_stream)
             graph = (known := self._graphs.pop(key, None)) or _Graph(x, cache, keys)
             graph.feed(x, positions, mask, cache)

@@ -98,6 +98,21 @@ def test_several_python_threads(model, gpu):
     assert_same(torch.cat(found), model(IDS).logits)
 
 
+def test_threads_capture_and_replay_their_own_models(model, small):
+    """Each batch size takes a capture, so one thread captures while the others replay or prefill."""
+
+    def decode(gpu):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [stepwise(gpu, IDS[:batch], [20] + [1] * 25) for batch in (1, 2, 3)]
+
+    expected, copies = model(IDS).logits, [load(small.checkpoint, device="cuda") for _ in range(3)]
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(3) as pool:
+        for found in pool.map(decode, copies):
+            for logits in found:
+                assert_same(logits, expected[: len(logits)])
+
+
 def test_compile(model, gpu):
     assert_same(torch.compile(gpu)(IDS.cuda(), use_cache=False).logits.cpu(), model(IDS).logits)
 
