@@ -14,6 +14,12 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     return torch.conv2d(image, weight.contiguous()[:, :, None, None]).permute(0, 2, 3, 1)[0, 0]
 
 
+def nth_smallest(x: Tensor, n: int) -> Tensor:
+    """What `kthvalue` gives for a vector. On a GPU that runs as one block of threads, where `topk` uses them all,
+    and holds less than `sort` does."""
+    return x.topk(n, largest=False, sorted=False).values.max()
+
+
 def largest(x: Tensor, count: int) -> Tensor:
     """1 at the `count` largest magnitudes and 0 elsewhere; fewer where they tie. It selects rather than sorts."""
     sizes, dropped = x.abs(), x.numel() - count
@@ -21,4 +27,4 @@ def largest(x: Tensor, count: int) -> Tensor:
         return torch.ones_like(x)
     if x.is_cpu:
         return sizes.gt_(float(np.partition(sizes.numpy().ravel("K"), dropped - 1)[dropped - 1]))
-    return sizes.gt_(sizes.flatten().kthvalue(dropped).values)
+    return sizes.gt_(nth_smallest(sizes.flatten(), dropped))
