@@ -17,7 +17,8 @@ def run(tmp_path):
         (python := tmp_path / "python").write_text(f'#!/bin/sh\ncase "$*" in {answers} *) echo 3 passed ;; esac\n')
         python.chmod(0o755)
         environment = os.environ | {"PYTHON": str(python), "STEP_SECONDS": str(seconds)}
-        done = subprocess.run([ROOT / ".ci/gpu", *steps], env=environment, capture_output=True, text=True)
+        command = [ROOT / ".ci/gpu", *steps]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, start_new_session=True)
         return done.returncode, dict(re.findall(r"(?m)^(\S+) +(\w+)", done.stdout.partition("== summary")[2]))
 
     return run
@@ -29,7 +30,7 @@ def run(tmp_path):
         ("", {}),
         ("*main\\ selftest) exit 1 ;; *tests/convert*) exit 5 ;;", {"selftest": "FAILED", "others": "FAILED"}),
         ("*gpu_problem*) exit 1 ;;", {"selftest": "FAILED"}),
-        ("*test_models.py) echo 31 skipped in 1s ;;", {"models": "FAILED"}),
+        ("*/test_models.py) echo 31 skipped in 1s ;;", {"models": "FAILED"}),
         ("*tests/convert*) echo SKIPPED x.py: there is no GPU; echo 1 passed, 4 skipped ;;", {"others": "FAILED"}),
         ("*tests/convert*) echo 4 passed, 1 skipped ;;", {}),
         ("*pip*) exit 1 ;;", {"build": "FAILED"} | dict.fromkeys(STEPS[2:], "NOT")),
@@ -48,6 +49,12 @@ def test_steps_are_chosen_by_name(run):
 def test_a_step_that_hangs_does_not_stop_the_next(run):
     status, results = run("*time_selection*) sleep 100 ;;", "selection", "layers", seconds=2)
     assert (status, results["selection"], results["layers"]) == (1, "TIMED", "passed")
+
+
+def test_an_interrupted_run_is_summed_up(run):
+    script = "$(cut -d ' ' -f 4 /proc/$PPID/stat)"  # the parent of the stand-in's `timeout`; it leads its own group
+    status, results = run(f"*/test_models.py) kill -TERM -{script}; sleep 100 ;;", "models", "layers")
+    assert (status, results["models"], results["layers"]) == (1, "INTERRUPTED", "NOT")
 
 
 def test_the_files_that_it_names_exist():

@@ -17,7 +17,7 @@ from samebits.sparse_ops.devices import compiler_problem
 
 # Without `.rn`, the assembler is free to fuse a product and a sum.
 EXACT = re.compile(r"(add|sub|mul|div|sqrt|rcp)\.rn\.f(32|32x2|64)|cvt\.(rn\.f\d\d\.[fsu]\d\d|f64\.f32|rzi\.s32\.f32)")
-MOVES = re.compile(r"(ld|st|mov|selp|setp|abs|neg|max|min|shfl)\.(?!.*ftz).*")
+MOVES = re.compile(r"(ld|st|mov|selp|setp|abs|neg|max|min|shfl|redux\.sync\.max)\.(?!.*ftz).*")
 FLOAT_INSTRUCTION = re.compile(r"^\s*(?:@\S+\s+)?([a-z][\w.:]*\.b?f(?:16|32|64)(?:x2)?\b[\w.:]*)", re.MULTILINE)
 ITERATED = re.compile(r"(div|sqrt|rcp)[._]rn[._]")  # rounded correctly, by steps that are FMAs
 

@@ -3,10 +3,11 @@
 import copy
 import json
 from concurrent.futures import ThreadPoolExecutor
+from subprocess import CalledProcessError
 
 import pytest
 import torch
-from helpers import SMALL, assert_same
+from helpers import SMALL, assert_same, torchrun
 from transformers import DynamicCache, StaticCache
 from triton_backend import Triton, needs_gpu
 
@@ -150,6 +151,12 @@ def test_a_generation_replays_on_both_devices(cli, files):
     replay = json.loads(cli("verify", files.checkpoint, "--replay", files.root / "receipt.json", "--json").out)
     assert replay["ok"]
     assert [run["device"] for run in replay["runs"]][:2] == ["cpu", "cuda:0"]
+
+
+def test_two_ranks_on_one_gpu(files, capfd):
+    with pytest.raises(CalledProcessError):
+        torchrun(2, "generate", files.checkpoint, "--prompt", "w1 w2", "--device", "cuda:0")
+    assert "ranks 0 and 1 are on the same GPU" in capfd.readouterr().err
 
 
 def test_compress_and_eval(cli, files):

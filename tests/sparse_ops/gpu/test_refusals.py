@@ -9,6 +9,7 @@ import pytest
 import torch
 import triton
 from torch import distributed
+from triton_backend import DEVICE
 
 from samebits.sparse_ops import BadInput, devices
 from samebits.sparse_ops.backend import gpu_backend
@@ -99,6 +100,7 @@ def one_rank(rank, folder):
     (folder / str(rank)).write_text(json.dumps(found))
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="CUDA does not survive a fork; test_models.py starts real ranks")
 def test_two_nccl_ranks_cannot_share_a_gpu(tmp_path):
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=one_rank, args=(rank, tmp_path), daemon=True) for rank in range(3)]
