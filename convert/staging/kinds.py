@@ -18,9 +18,9 @@ from ...sparse_ops import arithmetic
 from ...sparse_ops.packed import NARROW_BLOCK_NORM
 from ..pickles import read_pickle
 
-TEMPLATES = "additional_chat_templates/*.jinja"
-SAVED_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja", TEMPLATES)
-TOKENIZER = (*SAVED_TOKENIZER, "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt")
+TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+SAVED_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", *TEMPLATES)
+TOKENIZER = (*SAVED_TOKENIZER, "tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json")
 CONFIGS = ("config.json", "generation_config.json")
 INDEX = "model.safetensors.index.json"
 MODEL = (*CONFIGS, *TOKENIZER, "samebits.json", "model.safetensors", INDEX, "pytorch_model*.bin", "pytorch_model*.json")
