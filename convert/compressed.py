@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ..sparse_ops import BadInput
+from .names import DERIVED, FIELDS
 from .pickles import read_pickle
 from .weights import Readers, file_readers, model_readers, state_of
 
-FIELDS = ("a_row_offsets", "a_col_vals", "b_row_offsets", "b_col_vals")
 COLUMNS = 2**15
 
 
@@ -55,7 +55,10 @@ def read_module(path: Path) -> tuple[Tensor, Tensor]:
     n, k = (getattr(module, size, None) for size in "nk")
     if not (type(n) is type(k) is int and n > 0 and k > 0):
         raise BadInput(f"{path} is not a compressed SparsifiedLinear: it has no sizes n and k")
-    return _factors(state_of(module), n, k)
+    fields = state_of(module)
+    if odd := [name for name in fields if name not in FIELDS and not DERIVED.search(name)]:
+        raise BadInput(f"{path} has a tensor {odd[0]} beside its factors, which would be lost")
+    return _factors(fields, n, k)
 
 
 @dataclass(frozen=True)

@@ -9,29 +9,33 @@ import torch
 from torch import Tensor
 
 from ..sparse_ops import BadInput, SparsifiedLinear
+from ..sparse_ops.errors import about
 from . import artifacts, hub
 from .assemble import named_tensors
 from .base import BaseModel
 from .checkpoint import write_checkpoint
 from .compressed import InModel
-from .config import linear_shapes
+from .config import linear_shapes, tensor_shapes
 from .layers import LayerReport, Progress, convert_layers
 from .legacy import Source, find_factors, short_name
+from .names import refuse_leftovers
 from .staging import reading, staged_file, staged_folder
 from .staging.kinds import CHECKPOINT, LAYERS
 
 
 def _check_other_weights(base: BaseModel, whole: InModel, path: str | Path) -> None:
     """They are taken from the base model. A whole model may have rounded them, but if it was trained they are lost."""
-    for name in sorted(whole.readers.keys() & base.readers.keys()):
-        if name.endswith((".weight", ".bias")):
-            theirs, ours = whole.readers[name](), base.readers[name]()
-            rounded = (ours.to(dtype).to(theirs.dtype) for dtype in (theirs.dtype, torch.float16, torch.bfloat16))
-            if not any(map(theirs.equal, rounded)):
-                raise BadInput(
-                    f"{path}: its {name} is not the base model's. Is it from another model? If it was trained "
-                    "after compression, give its save_pretrained folder as --base_model too"
-                )
+    shapes = tensor_shapes(base.config)
+    with about(path):
+        refuse_leftovers(whole.readers, shapes)
+    for name in sorted(whole.readers.keys() & shapes.keys()):
+        theirs, ours = whole.readers[name]().to_dense(), base.weight(name, *shapes[name])
+        rounded = (ours.to(dtype).to(theirs.dtype) for dtype in (theirs.dtype, torch.float16, torch.bfloat16))
+        if not any(map(theirs.equal, rounded)):
+            raise BadInput(
+                f"{path}: its {name} is not the base model's. Is it from another model? If it was trained "
+                "after compression, give its save_pretrained folder as --base_model too"
+            )
 
 
 def locate_factors(

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..sparse_ops import BadInput, SparsifiedLinear
 from ..sparse_ops.modules import Embedding, Linear, RMSNorm
 from . import checkpoint, hub
-from .config import context_limit, family, stock_config, versions
+from .config import stock_config
 from .hf import SamebitsForCausalLM
 from .legacy import short_name, write_factors
 from .staging import reading, staged_folder
@@ -34,11 +34,7 @@ def _dense_weights(model: SamebitsForCausalLM, dtype: torch.dtype) -> Iterator[d
 
 
 def _write_stock_config(folder: Path, model: SamebitsForCausalLM, dtype: torch.dtype) -> None:
-    config = stock_config(model.config)
-    for key in (*versions(), "family", "context_limit", "sliding_window"):
-        vars(config).pop(key, None)
-    if family(model.config) != "llama":
-        config.sliding_window = context_limit(model.config) if family(model.config) == "mistral" else None
+    config = stock_config(model.config, windowed=True)
     config.architectures, config.dtype = [type(config).__name__.replace("Config", "ForCausalLM")], dtype
     config.to_json_file(folder / "config.json")
     model.generation_config.to_json_file(folder / "generation_config.json")

@@ -28,6 +28,9 @@ def resolve(name: str | Path, patterns: list[str], **hub_options: Any) -> Path:
     except GatedRepoError as error:
         raise BadInput(f"{name} is gated: ask for access on its hub page, and log in with `hf auth login`") from error
     except Exception as error:  # the hub's, its HTTP client's and the name validator's errors
+        # Offline, a cache that transformers filled lacks the files that it had no use for, as have we.
+        if cached := getattr(error, "snapshot_path", None):
+            return Path(cached)
         cause = f"{type(error).__name__}: {(str(error).splitlines() or [''])[0]}"
         raise BadInput(f"{name} is not a folder, and could not be fetched as a hub model ({cause})") from error
 

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from ..sparse_ops import BadInput, DoubleSparseLegacy
 from .compressed import InModel, layers_in_model, read_module
-from .pickles import read_pickle, write_pickle
+from .pickles import is_pickle, read_pickle, write_pickle
 from .staging.switching import whole_folder
 from .weights import has_weights
 
 LAYER_LIKE = re.compile(r"(self_attn|mlp)\..*|.*_proj")
+TENSOR_SUFFIXES = (".pt", ".pth", ".bin", ".pkl", ".safetensors", ".npy", ".npz")
 
 Source = Path | InModel  # a folder with a and b, a pickled module, or a layer of a whole model
 
@@ -31,6 +32,16 @@ def layer_name(short: str) -> str:
 def _entries(folder: Path) -> list[Path]:
     entries = (entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
     return sorted(entries, key=lambda entry: entry.name.zfill(6) if entry.name.isdigit() else entry.name)
+
+
+def _holds_tensors(entry: Path) -> bool:
+    """Unlike a log or a note, which may lie anywhere."""
+    return entry.suffix.lower() in TENSOR_SUFFIXES or is_pickle(entry)
+
+
+def _is_unused_layer(entry: Path) -> bool:
+    in_block = entry.parent.name.isdigit() and (entry.is_dir() or _holds_tensors(entry))
+    return in_block or bool(LAYER_LIKE.fullmatch(entry.name)) or ("_proj" in entry.name and _holds_tensors(entry))
 
 
 def _unmatched(layer: str, layers: Collection[str]) -> BadInput:
@@ -75,8 +86,11 @@ def find_factors(root: Path, layers: Collection[str] | None, tensor_type: str | 
             if tensor_type not in (None, kind):
                 raise BadInput(f"{short}: it is in the {kind} layout, but --tensor_type is {tensor_type}")
             found[layer_name(short)] = entry
-        elif layers and (LAYER_LIKE.fullmatch(entry.name) or (entry.is_dir() and entry.parent.name.isdigit())):
+        elif layers and _is_unused_layer(entry):
             raise _unmatched(short, layers)
+    for entry in _entries(root):
+        if layers and "_proj" in entry.name and (entry.is_dir() or _holds_tensors(entry)):
+            raise _unmatched(entry.name, layers)
     if not found:
         raise BadInput(f"{root} holds no matching layer; expected paths such as 0/mlp.up_proj/a or 0/mlp.up_proj")
     return found
@@ -87,9 +101,17 @@ def _read_factor(folder: Path, name: str) -> Tensor:
     if len(present) > 1:
         raise BadInput(f"there are both {name} and {name}.pt; keep one")
     factor = read_pickle(present[0] if present else folder / name)
-    if not isinstance(factor, Tensor) or factor.ndim != 2:
+    if not isinstance(factor, Tensor) or factor.ndim != 2 or factor.is_meta:
         raise BadInput(f"{name} is not a matrix")
     return factor
+
+
+def _read_pair(folder: Path) -> tuple[Tensor, Tensor]:
+    pair = _read_factor(folder, "a"), _read_factor(folder, "b")
+    for entry in _entries(folder):
+        if entry.name not in ("a", "b", "a.pt", "b.pt") and _holds_tensors(entry):
+            raise BadInput(f"{entry.name} would not be used, since a layer is only a and b; move it away")
+    return pair
 
 
 def write_factors(folder: Path, a: Tensor, b: Tensor) -> None:
@@ -107,5 +129,5 @@ def read_factors(source: Source, m: int | None = None, n: int | None = None) -> 
     if isinstance(source, InModel):
         a, b = source.read(n)
     else:
-        a, b = (_read_factor(source, "a"), _read_factor(source, "b")) if source.is_dir() else read_module(source)
+        a, b = _read_pair(source) if source.is_dir() else read_module(source)
     return DoubleSparseLegacy(m=m or a.shape[0], n=n or b.shape[1], k=a.shape[1], a=a, b=b)

@@ -9,11 +9,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..sparse_ops import BadInput
+from ..sparse_ops.errors import about
 from . import hub
-from .pickles import Inert, read_pickle
+from .digest import tensor_digest
+from .names import stock_names
+from .pickles import Inert, is_mapped, read_pickle
 
 Readers = dict[str, Callable[[], Tensor]]
-STEMS = {"safetensors": "model", "bin": "pytorch_model"}
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 MAPPED_BYTES = 2**28
 
 
@@ -42,51 +45,73 @@ def _open_safetensors(path: Path) -> Any:
 
 def _read_tensor(path: Path, name: str) -> Tensor:
     # Opened anew each time: pages of a file that stays mapped count against the process.
-    if path.suffix != ".safetensors":
-        return state_of(read_pickle(path))[name]
     with _open_safetensors(path) as file:
-        return file.get_tensor(name)
+        try:
+            return file.get_tensor(name)
+        except (SafetensorError, RuntimeError) as error:
+            raise BadInput(f"{path}: its {name} cannot be read: {error}") from error
 
 
-class _PickledModule:
-    """Unpickling a whole model is slow, so its file stays mapped until `MAPPED_BYTES` of it have been handed out."""
+class _Pickles:
+    """Holds one of a model's `torch.save` files at a time, since unpickling is slow.
 
-    def __init__(self, path: Path, state: dict[str, Tensor]) -> None:
-        self._path, self._state, self._handed = path, state, 0
+    A mapped file is opened anew once `MAPPED_BYTES` of it have been handed out, which gives its pages back.
+    """
 
-    def read(self, name: str) -> Tensor:
-        if self._handed > MAPPED_BYTES:
-            self._state, self._handed = state_of(read_pickle(self._path)), 0
-        self._handed += self._state[name].numel() * self._state[name].element_size()
-        return self._state[name]
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._state: dict[str, Tensor] = {}
+        self._handed = 0
+
+    def state(self, path: Path) -> dict[str, Tensor]:
+        if path != self._path or (self._handed > MAPPED_BYTES and is_mapped(path)):
+            self._path, self._state = None, {}
+            self._path, self._state, self._handed = path, state_of(read_pickle(path)), 0
+        return self._state
+
+    def read(self, path: Path, name: str) -> Tensor:
+        tensor = self.state(path)[name]
+        if tensor.is_meta:
+            raise BadInput(f"{path}: its {name} was saved from the meta device, and has no values")
+        self._handed += tensor.numel() * tensor.element_size()
+        return tensor
 
 
-def file_readers(path: Path) -> Readers:
-    if path.suffix == ".safetensors":
-        return {name: partial(_read_tensor, path, name) for name in _open_safetensors(path).keys()}  # noqa: SIM118
-    state = state_of(saved := read_pickle(path))
-    read = _PickledModule(path, state).read if isinstance(saved, Inert) else partial(_read_tensor, path)
-    return {name: partial(read, name) for name in state}
+def file_readers(*paths: Path) -> Readers:
+    """Of one file, or of a model's shards, by the names that transformers uses."""
+    readers: Readers = {}
+    pickles = _Pickles()
+    for path in paths:
+        safe = path.suffix == ".safetensors"
+        for name in _open_safetensors(path).keys() if safe else pickles.state(path):
+            read = partial(_read_tensor if safe else pickles.read, path, name)
+            if name in readers and tensor_digest(read()) != tensor_digest(readers[name]()):
+                raise BadInput(f"{path}: an earlier shard holds another {name}. Are they from two models?")
+            readers[name] = read
+    with about(paths[0]):
+        return stock_names(readers)
 
 
-def _weight_files(folder: Path, suffix: str) -> list[Path]:
-    if (single := folder / f"{STEMS[suffix]}.{suffix}").exists():
-        return [single]
-    if not (index := folder / f"{STEMS[suffix]}.{suffix}.index.json").exists():
-        return []
-    shards = hub.read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
-        raise BadInput(f"{index} has no weight_map of file names")
-    return [folder / Path(shard).name for shard in sorted(set(shards.values()))]
+def _weight_files(path: Path) -> list[Path]:
+    """The file itself, or the shards of the index that it is."""
+    if not path.name.endswith(".index.json"):
+        return [path]
+    shards = hub.read_json(path).get("weight_map")
+    if not isinstance(shards, dict) or not shards or not all(isinstance(shard, str) for shard in shards.values()):
+        raise BadInput(f"{path} has no weight_map of file names")
+    return [path.parent / Path(shard).name for shard in sorted(set(shards.values()))]
 
 
 def has_weights(folder: Path) -> bool:
-    return any(_weight_files(folder, suffix) for suffix in STEMS)
+    return any((folder / name).exists() for file in WEIGHT_FILES for name in (file, f"{file}.index.json"))
 
 
-def model_readers(name: str | Path) -> Readers:
-    """Of a `save_pretrained` folder or a hub model."""
-    for suffix, stem in STEMS.items():
-        if files := _weight_files(hub.resolve(name, [*hub.SMALL_FILES, f"{stem}*.{suffix}"]), suffix):
-            return {key: reader for path in files for key, reader in file_readers(path).items()}
-    raise BadInput(f"{name} has no model.safetensors or pytorch_model.bin")
+def model_readers(name: str | Path, named_file: Any = None) -> Readers:
+    """Of a `save_pretrained` folder or a hub model. Its config may name the file to read."""
+    files = [Path(str(named_file).removesuffix(".index.json"))] if named_file else list(map(Path, WEIGHT_FILES))
+    for file in files:
+        folder = hub.resolve(name, [*hub.SMALL_FILES, f"{file.stem}*{file.suffix}"])
+        for path in (folder / file.name, folder / f"{file.name}.index.json"):
+            if path.is_file() or path.is_symlink():
+                return file_readers(*_weight_files(path))
+    raise BadInput(f"{name} has no {' or '.join(map(str, files))}")

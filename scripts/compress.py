@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(parser, "sparsity", type=float, default=0.5, help="1 − both factors' non-zeros over m·n (default: 0.5)")
     bits_option(parser)
     option(parser, "blocks", type=block_list, help="3 for the first three, or a list such as 2,5-7 (default: all)")
-    option(parser, "calibration", metavar="FILE", help="text or .jsonl (default: the model writes its own)")
+    option(parser, "calibration", metavar="FILE", help="text, .jsonl or .json (default: the model writes it)")
     option(parser, "samples", type=positive, default=32, metavar="N", help="of calibration text (default: 32)")
     option(parser, "context", type=positive, default=512, metavar="N", help="tokens in a sample (default: 512)")
     option(parser, "seed", type=int, default=0, help="of the text that the model writes (default: 0)")

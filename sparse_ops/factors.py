@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,6 +69,16 @@ def _entries(x: Tensor) -> Iterator[tuple[Tensor, ...]]:
             yield torch.repeat_interleave(offsets.diff()) + chunk.start, x.col_indices()[own], x.values()[own]
 
 
+def _added_up(x: Tensor) -> Tensor:
+    """COO as dense. An entry's values are added one by one in float64, from the lowest up, whatever their order."""
+    rows, columns = x._indices().numpy()
+    values, places = x._values().double().numpy(), rows * x.shape[1] + columns
+    order, sums = np.lexsort((values, places)), np.zeros(x.numel())
+    with np.errstate(invalid="ignore", over="ignore"):  # what is not finite is refused afterwards
+        np.add.at(sums, places[order], values[order])
+    return torch.from_numpy(sums).view(x.shape).float()
+
+
 def _dense(x: Tensor, name: str) -> Tensor:
     if not x.is_floating_point():
         raise BadInput(f"{name} holds {x.dtype}, not floating-point values")
@@ -79,10 +90,12 @@ def _dense(x: Tensor, name: str) -> Tensor:
         listed = 0
         for rows, columns, values in _entries(x):
             kept = values.float().nonzero()[:, 0]
-            dense.put_((rows.long() * x.shape[1] + columns)[kept], values.float()[kept])
+            dense.numpy().put((rows.long() * x.shape[1] + columns)[kept].numpy(), values.float()[kept].numpy())
             listed += len(kept)
-        if int(dense.count_nonzero()) != listed:  # adding them up would depend on their order
-            raise BadInput(f"{name} has bad indices: it lists an entry twice")
+        if int(dense.count_nonzero()) != listed:
+            if x.layout != torch.sparse_coo:  # the only layout in which torch allows it
+                raise BadInput(f"{name} has bad indices: it lists an entry twice")
+            dense = _added_up(x)
     check_finite(dense, name)
     for chunk in row_chunks(*dense.shape):
         dense[chunk] = arithmetic.flush(dense[chunk])

@@ -1,14 +1,15 @@
-"""How close the exact model is to stock float32 transformers. This is ordinary floating point."""
+"""How close the exact model is to stock float32 transformers, which runs in ordinary floating point."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from ..convert.base import BaseModel
-from ..convert.config import linear_shapes
+from ..convert.base import HEAD, BaseModel
+from ..convert.config import tensor_shapes
 from ..convert.legacy import Source, read_factors
 
 
@@ -31,10 +32,17 @@ def agreement(ours: Tensor, stock: Tensor) -> Agreement:
 
 @torch.no_grad()
 def stock_model(base: BaseModel, factors: dict[str, Source]) -> Any:
-    """Loaded by transformers itself, with `a @ b` as each factorised weight."""
-    model = AutoModelForCausalLM.from_pretrained(str(base.folder), dtype=torch.float32, trust_remote_code=False)
-    shapes = linear_shapes(base.config)
-    for name, path in factors.items():
-        a, b = read_factors(path, *shapes[name]).dense()
-        model.get_parameter(f"{name}.weight").data = a @ b
+    """Built by transformers from the base model's own config, with `a @ b` as each factorised weight.
+
+    We read the weights: given a file whose names it does not know, transformers would start at random.
+    """
+    config, weights = copy.deepcopy(base.stock_config), {}
+    config.tie_word_embeddings, config.return_dict = base.config.tie_word_embeddings, True
+    for name, shape in tensor_shapes(base.config).items():
+        if source := factors.get(name.removesuffix(".weight")):
+            weights[name] = torch.matmul(*read_factors(source, *shape).dense())
+        elif name != HEAD or not config.tie_word_embeddings:
+            weights[name] = base.weight(name, *shape).float()
+    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    model = kind.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
     return model.requires_grad_(False)

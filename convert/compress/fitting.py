@@ -95,7 +95,7 @@ class Fitter:
             fitted: Factors = {}
             for place, (name, drift) in enumerate(zip(stage, drifts, strict=True), len(factors)):
                 weight = block.get_parameter(f"{name}.weight")
-                if place % self.ranks.size == self.ranks.rank:
+                if place % self.ranks.size == self.ranks.rank and weight.any():  # a layer of zeros stays one
                     fitted[name] = self._fit_layer(f"model.layers.{index}.{name}", weight, moments, drift)
                 else:
                     (m, n), k = weight.shape, min(weight.shape)
