@@ -42,6 +42,8 @@ def locate_factors(
     base: BaseModel, tensors_path: str | Path | None, tensor_type: str | None = None
 ) -> dict[str, Source]:
     if tensors_path is None:
+        if tensor_type is not None:
+            raise BadInput("--tensor_type needs --tensors_path")
         return {}
     if tensors_path == "":  # an unset shell variable, which Path would read as "."
         raise BadInput("the tensors path is empty")

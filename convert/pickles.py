@@ -46,7 +46,7 @@ def _named_globals(path: Path) -> list[str]:
         return torch.serialization.get_unsafe_globals_in_checkpoint(path)
     with path.open("rb") as file:  # three pickles about the format come before the content's
         codes = [code for _ in range(4) for code in pickletools.genops(file) if code[0].name == "GLOBAL"]
-    return [str(name).replace(" ", ".") for _, name, _ in codes]
+    return [str(name).replace("__builtin__", "builtins").replace(" ", ".") for _, name, _ in codes]
 
 
 def read_pickle(path: Path) -> Any:
@@ -60,9 +60,11 @@ def read_pickle(path: Path) -> Any:
             return torch.load(path, weights_only=True, map_location="cpu", mmap=is_mapped(path))
     except Exception as error:  # a broken pickle can raise nearly anything
         refuse_lfs_pointer(path)
-        lines = str(error).splitlines() or [type(error).__name__]
-        cause = next((line for line in lines if "WeightsUnpickler error" in line), lines[0])
-        raise BadInput(f"{path} is not a whole, plain torch.save file: {cause}") from error
+        cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0] or type(error).__name__
+        raise BadInput(
+            f"{path} is not a whole, plain torch.save file ({cause}). "
+            "If torch can load it, save only its tensors again, with torch.save's defaults"
+        ) from error
 
 
 def write_pickle(path: Path, value: Any) -> None:

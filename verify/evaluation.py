@@ -51,8 +51,10 @@ def _perplexity(loss: float) -> float:
 
 def _windows(checkpoint: str | Path, config: Any, text: Path, context: int, windows: int | None) -> Tensor:
     """[windows, context]. A shorter text is one window."""
-    if context < 2 or (windows is not None and windows < 1):
-        raise BadInput(f"the context is {context} and the windows are {windows}; they must be at least 2 and 1")
+    if context < 2:
+        raise BadInput(f"the context is {context}; it must be at least 2")
+    if windows is not None and windows < 1:
+        raise BadInput(f"the number of windows is {windows}; it must be at least 1")
     # Only a text that turns out to be short can make a context past the limit acceptable.
     limit = MAX_KEYS + 2 if context > MAX_KEYS + 1 else windows and windows * context
     ids = file_ids(load_tokenizer(checkpoint), text, config.vocab_size, limit)

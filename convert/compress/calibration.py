@@ -30,6 +30,7 @@ def from_file(base: BaseModel, path: Path, settings: Settings) -> Tensor:
 def self_written(base: BaseModel, settings: Settings, advance: Callable[[float], None]) -> Tensor:
     """Each sample starts with a random token. The exact 8-bit model writes the rest, so any machine gets the same."""
     model, start = build_model(base, None, bits=8), base.config.bos_token_id
+    start = start if start is not None and 0 <= start < base.config.vocab_size else None  # some configs say -1 for none
     samples = seeded.integers((settings.samples, settings.context), base.config.vocab_size, settings.seed)
     if start is not None:
         samples[:, 0] = start

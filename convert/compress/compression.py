@@ -20,6 +20,7 @@ from ..base import BaseModel
 from ..config import block_shapes, check_context
 from ..conversion import locate_factors, write_conversion
 from ..digest import tensor_digest
+from ..hub import read_tokenizer
 from ..layers import Progress
 from ..staging import reading, staged_folder
 from ..staging.kinds import CHECKPOINT, LEGACY, Kind
@@ -35,6 +36,19 @@ SENSITIVITY_TOKENS = 8192  # enough for a diagonal
 PATIENCE = timedelta(hours=12)  # the others wait while rank 0 writes the calibration text or the checkpoint
 
 Phases = Callable[[str, float], None]  # a phase's name, and how much of it is done, from 0 to 1
+
+
+def _check_request(base: BaseModel, settings: Settings, calibration_file: str | Path | None, bits: int) -> None:
+    """What would be ignored, or refused only after hours of work."""
+    check_context(base.config, settings.context)
+    if calibration_file == "":  # an unset shell variable
+        raise BadInput("the calibration file's name is empty")
+    if calibration_file and settings.seed:
+        raise BadInput("--seed is for the text that the model writes, so it has no use with --calibration")
+    if bits not in (16, 8):
+        raise BadInput(f"bits is {bits}; it must be 16 or 8")
+    if base.folder:
+        read_tokenizer(base.folder)
 
 
 def _job(base: BaseModel, settings: Settings, ids: Tensor | None) -> dict[str, Any]:
@@ -100,7 +114,7 @@ def compress(
     settings, work = settings or Settings(), Workspace(output)
     place, ranks = find_device(device or ("cuda" if torch.cuda.is_available() else "cpu")), join_ranks(PATIENCE)
     base = BaseModel.open(base_model)
-    check_context(base.config, settings.context)
+    _check_request(base, settings, calibration_file, bits)
     blocks, model = settings.chosen_blocks(base.config.num_hidden_layers), FloatModel(base, place)
     with reading(base.folder, calibration_file), ExitStack() as held, ExitStack() as outputs:
         staged: dict[Kind, Path] = {}

@@ -20,6 +20,7 @@ STAGES = (
     {name: name for name in ("mlp.gate_proj", "mlp.up_proj")},
     {"mlp.down_proj": ""},
 )
+SILENT = 1e-20  # a sum of squared inputs, as after a layer or a norm of zeros
 DAMPING = 0.01
 CORRECTION_DAMPING = 0.1  # the correction is a regression on few tokens, and would fit their noise
 
@@ -73,6 +74,8 @@ class Fitter:
         return [self.ranks.add_up(total) for total in sums]
 
     def _fit_layer(self, name: str, weight: Tensor, moments: Tensor, drift: Tensor) -> tuple[Tensor, Tensor]:
+        if moments.diagonal().max() < SILENT:  # calibration says nothing about this layer, so its columns count alike
+            moments, drift = torch.eye(len(moments), device=weight.device), torch.zeros_like(drift)
         columns = column_weights(moments.diagonal())
         correlation = moments / columns / columns[:, None] / (1 if self.published else 1 + DAMPING)
         correlation.fill_diagonal_(1)

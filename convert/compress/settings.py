@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from ...sparse_ops import BadInput
 
+MAX_TOKENS = 2**28  # their activations are held in memory, and would take terabytes
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -19,6 +21,8 @@ class Settings:
             raise BadInput(f"the sparsity is {self.sparsity}; it must be above 0 and at most 0.95")
         if self.samples < 1 or self.context < 2:
             raise BadInput("calibration needs at least one sample of two tokens")
+        if (tokens := self.samples * self.context) > MAX_TOKENS:
+            raise BadInput(f"{tokens} calibration tokens are more than {MAX_TOKENS}; lower --samples or --context")
 
     def chosen_blocks(self, depth: int) -> list[int]:
         chosen = sorted(set(range(depth) if self.blocks is None else self.blocks))
