@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel
 
 from ..sparse_ops import BadInput
 from ..sparse_ops.errors import about
@@ -64,7 +64,12 @@ class BaseModel:
     @classmethod
     def of(cls, model: Any) -> Self:
         """From a transformers model in memory."""
-        if not (hasattr(model, "config") and hasattr(model, "lm_head")):
+        if not isinstance(model, PreTrainedModel):
+            raise BadInput(
+                f"a {type(model).__name__} cannot be converted; give the transformers model inside it, "
+                "which PEFT's merge_and_unload returns"
+            )
+        if not hasattr(model, "lm_head"):
             raise BadInput(f"a {type(model).__name__} has no lm_head; give a LlamaForCausalLM")
         settings, state = model.config.to_dict(), model.state_dict()
         if absent := [name for name, tensor in state.items() if getattr(tensor, "is_meta", False)]:

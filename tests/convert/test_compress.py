@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from helpers import edit_tensors, listing, relative_error, torchrun
+from helpers import edit_json, edit_tensors, listing, relative_error, torchrun
 
 from samebits.convert import convert, load
 from samebits.convert.compress import Settings, compress
@@ -113,6 +113,19 @@ def test_dead_rows_and_columns(files, text):
     assert load(files.root / "out")(IDS).logits.isfinite().all()
 
 
+def test_layers_of_zeros_and_those_that_they_feed(files):
+    def kill(weights):
+        for name in ("self_attn.v_proj", "post_attention_layernorm"):
+            weights[f"model.layers.0.{name}.weight"].zero_()
+
+    edit_tensors(files.base / "model.safetensors", kill)
+    edit_json(files.base / "config.json", bos_token_id=-1)
+    errors, settings = {}, Settings(blocks=(0,), samples=2, context=16)
+    compress(files.base, files.root / "out", settings, progress=lambda x, _: errors.update({x.name: x.error}))
+    assert errors["model.layers.0.self_attn.v_proj"] == 0
+    assert max(errors[f"model.layers.0.{name}"] for name in ("self_attn.o_proj", "mlp.up_proj", "mlp.down_proj")) < 0.5
+
+
 @pytest.mark.parametrize("sparsity", [0.9, 0.95])
 def test_very_sparse_factors_still_convert(files, sparsity):
     errors = []
@@ -128,6 +141,10 @@ def test_very_sparse_factors_still_convert(files, sparsity):
         (["--device", "cuda:99"], "not present"),
         (["--calibration", "missing.txt"], "missing.txt"),
         (["--calibration", "text.txt"], "enough text for 2 samples"),
+        (["--calibration", "text.txt", "--seed", 1], "no use with --calibration"),
+        (["--calibration", ""], "name is empty"),
+        (["--context", 2**20 + 1], "more than the limit of 1048576"),
+        (["--samples", 10**12], "lower --samples"),
         (["--output", "checkpoint"], "already exists"),
         (["--save_legacy", "factors"], "already exists"),
     ],

@@ -76,3 +76,18 @@ def test_refusals(cli, files):
     )
     seeded_model(tiny(), None).save_pretrained(files.root / "dense")
     assert "no sparse layer" in cli("export", files.root / "dense", "--format=legacy", "--output", files.root / "x").err
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1},
+        {"model_type": "qwen3", "use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]},
+        {"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]},
+    ],
+)
+def test_a_window_stays_on_its_blocks(tmp_path, window):
+    base, _ = write_sources(tmp_path, tiny(head_dim=12, sliding_window=5, **window))
+    convert(base, None, tmp_path / "ckpt")
+    folders = export_hf(load(tmp_path / "ckpt"), tmp_path / "hf"), base
+    assert relative_error(*(AutoModelForCausalLM.from_pretrained(x)(IDS).logits.detach() for x in folders)) < 1e-3
