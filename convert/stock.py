@@ -30,11 +30,17 @@ def _unlike_stock(finding: str) -> BadInput:
     return BadInput(f"its config has a setting that samebits does not support: {finding}")
 
 
-def stock_skeleton(stock_config: Any) -> Any:
-    """The stock model with its RoPE frequencies, but no weights."""
+def runnable(stock_config: Any) -> Any:
+    """A copy without the settings that change no logit, but can keep the stock model from running."""
     config = copy.deepcopy(stock_config)
     config.pad_token_id = None  # it matters only to training, and must not lie past the embedding
     config.return_dict, config.output_hidden_states, config.output_attentions = True, False, False
+    return config
+
+
+def stock_skeleton(stock_config: Any) -> Any:
+    """The stock model with its RoPE frequencies, but no weights."""
+    config = runnable(stock_config)
     try:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", trust_remote_code=False)

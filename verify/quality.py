@@ -1,6 +1,5 @@
 """How close the exact model is to stock float32 transformers, which runs in ordinary floating point."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from ..convert.base import HEAD, BaseModel
 from ..convert.config import tensor_shapes
 from ..convert.legacy import Source, read_factors
+from ..convert.stock import runnable
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,15 @@ def stock_model(base: BaseModel, factors: dict[str, Source]) -> Any:
 
     We read the weights: given a file whose names it does not know, transformers would start at random.
     """
-    config, weights = copy.deepcopy(base.stock_config), {}
-    config.tie_word_embeddings, config.return_dict = base.config.tie_word_embeddings, True
+    config, weights = runnable(base.stock_config), {}
+    config.tie_word_embeddings = base.config.tie_word_embeddings
     for name, shape in tensor_shapes(base.config).items():
         if source := factors.get(name.removesuffix(".weight")):
             weights[name] = torch.matmul(*read_factors(source, *shape).dense())
         elif name != HEAD or not config.tie_word_embeddings:
             weights[name] = base.weight(name, *shape).float()
     kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    model = kind.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
+    model = kind.from_pretrained(
+        None, config=config, state_dict=weights, dtype=torch.float32, attn_implementation="sdpa"
+    )
     return model.requires_grad_(False)

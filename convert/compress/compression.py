@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...sparse_ops import BadInput
 from ...sparse_ops.devices import find_device
 from ...sparse_ops.ranks import Ranks, join_ranks
 from ..base import BaseModel
