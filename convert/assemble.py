@@ -12,6 +12,7 @@ from ..sparse_ops.errors import about
 from ..sparse_ops.modules import Embedding, Linear, Matrix, RMSNorm
 from ..sparse_ops.packed import Packed
 from ..sparse_ops.split import SplitMatrix
+from ..sparse_ops.watched import plain
 from .config import SamebitsConfig, block_shapes, has_bias, head_norms, head_shape, rotary
 
 Parts = Iterable[tuple[str, nn.Module]]
@@ -23,7 +24,7 @@ def named_tensors(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     """Parameters and buffers. A shared one appears once, under its first name."""
     if any(isinstance(x, SplitMatrix) for x in module.modules()):
         raise BadInput("this process holds only its share of the model; load it without tensor_parallel")
-    return {name: x.detach() for name, x in (*module.named_parameters(prefix), *module.named_buffers(prefix))}
+    return {name: plain(x) for name, x in (*module.named_parameters(prefix), *module.named_buffers(prefix))}
 
 
 def tensors_of(parts: Parts) -> dict[str, Tensor]:
@@ -33,12 +34,12 @@ def tensors_of(parts: Parts) -> dict[str, Tensor]:
 def _take(tensors: dict[str, Tensor], name: str) -> Tensor:
     if name not in tensors:
         raise BadInput(f"the tensor {name} is missing")
-    return tensors.pop(name)
+    return tensors.pop(name).cpu()
 
 
 def take_matrix(tensors: dict[str, Tensor], name: str, columns: int) -> Matrix:
     values, scales = _take(tensors, f"{name}.values"), _take(tensors, f"{name}.scales")
-    mask, multipliers = tensors.pop(f"{name}.mask", None), tensors.pop(f"{name}.multipliers", None)
+    mask, multipliers = (_take(tensors, x) if x in tensors else None for x in (f"{name}.mask", f"{name}.multipliers"))
     with about(name):
         return Matrix(Packed.checked(columns, values, scales, mask, multipliers))
 
@@ -62,7 +63,7 @@ def take_linear(
 def assemble(
     config: SamebitsConfig, tensors: dict[str, Tensor], take: TakeMatrix = take_matrix
 ) -> tuple[Decoder, Linear]:
-    """The decoder and `lm_head`. Empties `tensors`, all of which must agree with the config."""
+    """The decoder and `lm_head`, on the CPU. Empties `tensors`, all of which must agree with the config."""
 
     def agreeing(name: str, module: M) -> M:
         for key, tensor in named_tensors(module, name).items():

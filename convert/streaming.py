@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..sparse_ops import BadInput, Damaged
 from ..sparse_ops.errors import about
-from ..sparse_ops.modules import STORED, Matrix
+from ..sparse_ops.matrix import STORED, Matrix
 from ..sparse_ops.packed import Packed
 from . import checkpoint, hub
 from .assemble import take_matrix
@@ -25,9 +25,12 @@ class StreamedMatrix(Matrix):
         super().__init__(Packed(columns, torch.empty(0, dtype=torch.int16), scales))
         self._read = read
 
+    def check_edits(self) -> None:
+        """Each reading is checked."""
+
     @property
     def packed(self) -> Packed:
-        return self._read()._replace(scales=self.scales)
+        return self._read()._replace(scales=self._packed.scales)
 
 
 def stream_model(path: str | Path) -> SamebitsForCausalLM:

@@ -70,6 +70,7 @@ def gpu_backend(device: torch.device) -> Backend:
     return Triton()
 
 
+@cache
 def _default_native() -> Backend:
     from .native import default
 

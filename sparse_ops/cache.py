@@ -1,6 +1,6 @@
 """The quantised key and value cache, in the layout that the kernels read (see `Head` in native/kernels.h)."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ class KVCache:
     def __init__(self, layers: int, kv_heads: int, head_dim: int, device: torch.device | str) -> None:
         self.head_dim, self.padded_dim, self.kv_heads = head_dim, -(-head_dim // 16) * 16, kv_heads
         self.length = 0
+        self.filled: tuple[int, ...] = ()  # the layers that hold all `length` tokens
         self.integers = torch.zeros(layers, 0, kv_heads, 2, 0, dtype=torch.int16, device=device)
         self.scales = torch.zeros(layers, 0, kv_heads, 2, 0, dtype=torch.float32, device=device)
 
@@ -51,8 +52,23 @@ class KVCache:
             self.integers = pad(self.integers, (0, extra * self.padded_dim))
             self.scales = pad(self.scales, (0, extra))
 
-    def select(self, sequences: Tensor) -> None:
-        sequences = sequences.to(self.scales.device)
+    def claim(self, layers: tuple[int, ...]) -> None:
+        """The next step extends these layers: fewer than the last, if it exits early, but never more."""
+        if layers == self.filled:
+            return
+        if max(layers, default=0) >= len(self.scales):
+            raise BadInput(f"the cache has {len(self.scales)} layers, but the model uses layer {max(layers)}")
+        is_shared = len(set(layers)) < len(layers)
+        if self.length and is_shared:
+            raise BadInput("two blocks use the same layer of the cache; pass use_cache=False")
+        if self.length and not set(layers) <= set(self.filled):
+            raise BadInput(f"the cache was filled by only {len(self.filled)} of the {len(layers)} blocks that now run")
+        self.filled = () if is_shared else layers
+
+    def select(self, sequences: Any) -> None:
+        """By any index of the batch."""
+        sequences = torch.arange(self.batch)[sequences.cpu() if isinstance(sequences, Tensor) else sequences]
+        sequences = sequences.view(-1).to(self.scales.device)
         self.integers, self.scales = self.integers[:, sequences].contiguous(), self.scales[:, sequences].contiguous()
 
     def attend(self, layer: int, q: Value, k: Value, v: Value, mask: Value) -> Value:

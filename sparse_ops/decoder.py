@@ -1,16 +1,20 @@
 """The Llama decoder, written once. Every back end runs, records or exports these same lines."""
 
+from itertools import islice
+
 from torch import nn
 
 from .backend import Value, ops
 from .cache import Cache
-from .modules import Embedding, Exact, Linear, RMSNorm, Rotary
+from .exact import Exact
+from .modules import Embedding, Linear, RMSNorm, Rotary
 
 
 class HeadNorm(RMSNorm):
     """Qwen3's norm of each head of x [..., heads * dim]."""
 
     def forward(self, x: Value) -> Value:
+        self.check_edits()
         return ops(x).head_norm(x, self.weight, self.eps)
 
 
@@ -70,11 +74,26 @@ class Decoder(Exact):
         self.layers, self.norm = nn.ModuleList(layers), norm
 
     def forward(
-        self, tokens: Value, positions: Value, mask: Value, cache: Cache | None, embedded: bool = False
+        self,
+        tokens: Value,
+        positions: Value,
+        mask: Value,
+        cache: Cache | None,
+        embedded: bool = False,
+        depth: int | None = None,
+        states: list[Value] | None = None,
     ) -> Value:
-        """`tokens` and `positions` are [batch, length]; `mask` is [batch, cached + length]."""
+        """`tokens` and `positions` are [batch, length]; `mask` is [batch, cached + length].
+
+        Only the first `depth` blocks run. `states` collects each one's input, and then the norm's input and output.
+        """
         x = tokens if embedded else self.embed_tokens(tokens)
         waves = self.rotary_emb(positions)
-        for layer in self.layers:
+        for layer in islice(self.layers, depth):
+            if states is not None:
+                states.append(x)
             x = layer(x, waves, mask, cache)
-        return self.norm(x)
+        normed = self.norm(x)
+        if states is not None:
+            states += [x, normed]
+        return normed

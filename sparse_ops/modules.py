@@ -1,6 +1,5 @@
 """The modules that hold weights. Each `forward` is one or two operations of the back end."""
 
-from collections.abc import Callable
 from functools import reduce
 from typing import Any, Self
 
@@ -9,41 +8,31 @@ from torch import Tensor, nn
 
 from . import arithmetic
 from .backend import Value, ops
-from .devices import find_device
 from .errors import BadInput
+from .exact import Checked, Exact, Tensors
 from .factors import DoubleSparseLegacy, canonical_factors
-from .packed import Packed, check_finite, row_offsets, with_slack
+from .matrix import STORED, Matrix, check_ids
+from .packed import Packed, check_finite, check_form
+from .watched import ReadOnly
 
-STORED = ("values", "scales", "mask", "multipliers")
-
-
-def _target(fn: Callable[[Tensor], Tensor], like: Tensor) -> torch.device:
-    """Where `Module._apply`'s function would put a tensor."""
-    return fn(like.new_empty(0)).device
+__all__ = ["STORED", "DenseLinear", "Embedding", "Exact", "Linear", "Matrix", "RMSNorm", "Rotary", "SparsifiedLinear"]
 
 
-class Exact(nn.Module):
-    """Moves between devices like any module, but keeps its types: `.half()` would change the bits."""
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def move(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
-
-        return super()._apply(move, recurse)
-
-    def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Refuses a device that is absent or cannot be exact, before anything has moved."""
-        for device in (*args[:1], kwargs.get("device")):
-            if isinstance(device, str | torch.device) and str(device) != "meta":
-                find_device(device)
-        return super().to(*args, **kwargs)
-
-
+@torch.inference_mode(False)  # whose tensors count no writes
 def exact_vector(x: Tensor, what: str) -> Tensor:
     """A norm weight or a bias, as the arithmetic wants it stored."""
     check_finite(x, what)
     return arithmetic.flush(x.detach().to("cpu", torch.float32))
+
+
+def _check_vector(tensors: Tensors, name: str, length: int) -> None:
+    check_form(name, tensors.get(name), torch.float32, length)
+    check_finite(tensors[name].detach(), name)
+
+
+def _check_epsilon(eps: float) -> None:
+    if not arithmetic.TINY <= eps <= 1:
+        raise BadInput(f"the norm's epsilon is {eps}; it must be between 2^-60 and 1")
 
 
 def _activations(x: Value, width: int, device: torch.device) -> Value:
@@ -56,102 +45,8 @@ def _activations(x: Value, width: int, device: torch.device) -> Value:
     return (x.detach() if x.requires_grad else x).float()
 
 
-class Matrix(Exact):
-    """A `Packed` matrix whose stored tensors are buffers."""
-
-    values: Tensor
-    scales: Tensor
-
-    def __init__(self, packed: Packed) -> None:
-        super().__init__()
-        self.rows, self.columns = packed.rows, packed.columns
-        self._hold(packed)
-
-    def _hold(self, packed: Packed) -> None:
-        self.row_offsets, self.runs = packed.row_offsets, packed.runs
-        for name in STORED:
-            if (tensor := getattr(packed, name)) is not None:
-                self.register_buffer(name, with_slack(tensor, self.columns) if name == "values" else tensor)
-        self._repacked = self._edits()
-
-    def _edits(self) -> list[tuple[int, int]]:
-        """Changes when a stored tensor is replaced, or written to."""
-        return [(id(x), 0 if x.is_inference() else x._version) for x in self._buffers.values() if x is not None]
-
-    def _stored(self) -> Packed:
-        held: dict[str, Any] = self._buffers
-        stored = (held["values"], held["scales"], held.get("mask"), self.row_offsets, held.get("multipliers"))
-        return Packed(self.columns, *stored, self.runs)
-
-    def _derive(self) -> None:
-        stored = self._stored()
-        offsets = None if stored.mask is None else row_offsets(stored.mask)
-        self._hold(stored._replace(row_offsets=offsets).to(self.scales.device))
-
-    @property
-    def packed(self) -> Packed:
-        if self.runs is not None and not torch.compiler.is_compiling() and self._edits() != self._repacked:
-            self._derive()
-        return self._stored()
-
-    def product(self, x: Value, bias: Tensor | None) -> Value:
-        return ops(x).linear(x, self.packed, bias)
-
-    def lookup(self, ids: Value) -> Value:
-        return ops(ids).embed(ids, self.packed)
-
-    @property
-    def bits(self) -> int:
-        return 8 * self.values.element_size()
-
-    @property
-    def stored(self) -> int:
-        """How many values it stores: the non-zeros, if it is sparse."""
-        return self.values.numel()
-
-    @property
-    def nbytes(self) -> int:
-        """As stored."""
-        return sum(x.nbytes for x in self.buffers())
-
-    def to_dense(self) -> Tensor:
-        return self.packed.stored_on(self.scales.device).integers().float() * self.scales[:, None]
-
-    def to_csr(self) -> Tensor:
-        return self.to_dense().to_sparse_csr()
-
-    def extra_repr(self) -> str:
-        return f"{self.rows}×{self.columns}, bits={self.bits}, density={self.stored / self.rows / self.columns:.3f}"
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        device = _target(fn, self.scales)
-        if device.type == self.scales.device.type == "cpu":  # not a move: `share_memory`, say
-            super()._apply(fn, recurse)
-        if device != self.scales.device or device.type == "cpu":
-            self._hold(self._stored().to(device))
-        return self
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._derive()
-
-
-class Linear(Exact):
-    """What the two kinds of linear layer share: [..., n] to float32 [..., m] through a chain of matrices."""
-
-    bias: Tensor | None
-
-    def __init__(self, bias: Tensor | None, **matrices: Matrix) -> None:
-        """The matrices in the order in which they are applied."""
-        super().__init__()
-        for name, matrix in matrices.items():
-            self.add_module(name, matrix)
-        if bias is None:
-            self.bias = None
-        elif bias.shape == (self.m,):
-            self.register_buffer("bias", exact_vector(bias, "the bias"))
-        else:
-            raise BadInput(f"the bias has shape {list(bias.shape)}, but the layer has {self.m} outputs")
+class Weighted(Checked):
+    """A layer whose `weight` is worked out from its matrices."""
 
     def matrices(self) -> list[Matrix]:
         return [matrix for matrix in self._modules.values() if isinstance(matrix, Matrix)]
@@ -164,23 +59,59 @@ class Linear(Exact):
     def n(self) -> int:
         return self.matrices()[0].columns
 
-    out_features, in_features = m, n
+    def to_dense(self) -> Tensor:
+        """The m×n weight, in ordinary floating point."""
+        return reduce(torch.matmul, [matrix.to_dense() for matrix in reversed(self.matrices())])
+
+    @property
+    def weight(self) -> Tensor:
+        """`to_dense`, to be read only."""
+        first, *others = self.matrices()
+        return ReadOnly.of(self.to_dense()) if others else first.read_only()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif value is not self.weight:  # a tied head may be tied again
+            raise BadInput("the layer stores integers, so its weight cannot be set; replace the whole layer")
+
+    def check_tensors(self, tensors: Tensors) -> None:
+        if tensors.get("bias") is not None:
+            _check_vector(tensors, "bias", self.m)
+
+
+class Linear(Weighted):
+    """What the two kinds of linear layer share: [..., n] to float32 [..., m] through a chain of matrices."""
+
+    bias: Tensor | None
+
+    def __init__(self, bias: Tensor | None, **matrices: Matrix) -> None:
+        """The matrices in the order in which they are applied."""
+        super().__init__()
+        for name, matrix in matrices.items():
+            self.add_module(name, matrix)
+        if bias is None:
+            self.register_buffer("bias", None)  # so that one that is set later is hashed and saved
+        elif bias.shape == (self.m,):
+            self.register_buffer("bias", exact_vector(bias, "the bias"))
+        else:
+            raise BadInput(f"the bias has shape {list(bias.shape)}, but the layer has {self.m} outputs")
+
+    out_features, in_features = Weighted.m, Weighted.n
 
     @property
     def density(self) -> float:
         """Stored values over m·n."""
         return sum(matrix.stored for matrix in self.matrices()) / (self.m * self.n)
 
-    def to_dense(self) -> Tensor:
-        """The m×n weight, in ordinary floating point."""
-        return reduce(torch.matmul, [matrix.to_dense() for matrix in reversed(self.matrices())])
-
     def forward(self, x: Value) -> Value:
-        chain = self.matrices()
-        x = _activations(x, chain[0].columns, chain[0].scales.device)
+        chain, bias = self.matrices(), self.bias
+        if bias is not None:
+            self.check_edits()
+        x = _activations(x, chain[0].columns, chain[0].device)
         for matrix in chain[:-1]:
             x = matrix.product(x, None)
-        return chain[-1].product(x, self.bias)
+        return chain[-1].product(x, bias)
 
 
 class DenseLinear(Linear):
@@ -222,18 +153,14 @@ class SparsifiedLinear(Linear):
         return self.b.rows
 
 
-class Embedding(Exact):
+class Embedding(Weighted):
     def __init__(self, matrix: Matrix) -> None:
         super().__init__()
         self.matrix = matrix
         self.num_embeddings, self.embedding_dim = matrix.rows, matrix.columns
 
     def check(self, ids: Tensor) -> None:
-        if ids.dtype not in (torch.int32, torch.int64):
-            raise BadInput(f"token ids must be int64 or int32, not {ids.dtype}")
-        for token in ids.flatten().tolist():
-            if not 0 <= token < self.num_embeddings:
-                raise BadInput(f"token id {token} is outside the vocabulary of {self.num_embeddings}")
+        check_ids(ids, self.num_embeddings)
 
     def forward(self, ids: Value) -> Value:
         if isinstance(ids, Tensor) and not torch.compiler.is_compiling():
@@ -241,29 +168,41 @@ class Embedding(Exact):
         return self.matrix.lookup(ids)
 
 
-class RMSNorm(Exact):
+class RMSNorm(Checked):
     eps: Tensor
 
     def __init__(self, weight: Tensor, eps: float) -> None:
         super().__init__()
-        if not arithmetic.TINY <= eps <= 1:
-            raise BadInput(f"the norm's epsilon is {eps}; it must be between 2^-60 and 1")
+        _check_epsilon(eps)
+        self.width = len(weight)
         self.weight = nn.Parameter(exact_vector(weight, "the weight"), requires_grad=False)
         self.register_buffer("eps", torch.tensor([eps], dtype=torch.float32))
 
+    def check_tensors(self, tensors: Tensors) -> None:
+        _check_vector(tensors, "weight", self.width)
+        _check_vector(tensors, "eps", 1)
+        _check_epsilon(float(tensors["eps"]))
+
     def forward(self, x: Value) -> Value:
-        x = _activations(x, self.weight.shape[0], self.weight.device)
-        return ops(x).rms_norm(x, self.weight, self.eps)
+        self.check_edits()
+        weight = self.weight
+        return ops(x).rms_norm(_activations(x, self.width, weight.device), weight, self.eps)
 
 
-class Rotary(Exact):
+class Rotary(Checked):
     frequencies: Tensor
     amplitude: Tensor
 
     def __init__(self, frequencies: Tensor, amplitude: Tensor) -> None:
         super().__init__()
+        self.pairs = len(frequencies)
         self.register_buffer("frequencies", frequencies)
         self.register_buffer("amplitude", amplitude)
 
+    def check_tensors(self, tensors: Tensors) -> None:
+        _check_vector(tensors, "frequencies", self.pairs)
+        _check_vector(tensors, "amplitude", 1)
+
     def forward(self, positions: Value) -> Value:
+        self.check_edits()
         return ops(positions).rotary(positions, self.frequencies, self.amplitude)

@@ -8,12 +8,15 @@ from torch.library import custom_op
 
 from .backend import ops
 from .gpu.runs import Runs
+from .matrix import check_ids, up_to_date
 from .packed import Packed
 
 
 @custom_op("samebits::embed", mutates_args=())
 def _embed(ids: Tensor, values: Tensor, scales: Tensor, multipliers: Tensor | None) -> Tensor:
-    return ops(ids).embed(ids, Packed(values.shape[1], values, scales, multipliers=multipliers)).contiguous()
+    matrix = up_to_date(Packed(values.shape[1], values, scales, multipliers=multipliers))
+    check_ids(ids, matrix.rows)
+    return ops(ids).embed(ids, matrix).contiguous()
 
 
 @custom_op("samebits::linear", mutates_args=())
@@ -28,7 +31,7 @@ def _linear(
     bias: Tensor | None,
 ) -> Tensor:
     matrix = Packed(x.shape[-1], values, scales, mask, row_offsets, multipliers, Runs(*runs) if runs else None)
-    return ops(x).linear(x, matrix, bias).contiguous()
+    return ops(x).linear(x, up_to_date(matrix), bias).contiguous()
 
 
 @custom_op("samebits::rotary", mutates_args=())

@@ -57,6 +57,12 @@ def check_finite(x: Tensor, what: str) -> None:
         raise BadInput(f"{what} holds {found}")
 
 
+def check_form(name: str, tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> None:
+    if tensor is None or (tensor.dtype, tensor.shape) != (dtype, shape):
+        found = "missing" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
+        raise BadInput(f"{name} is {found}, but must be {dtype} {list(shape)}")
+
+
 def _check_size(rows: int, columns: int) -> None:
     if not rows or not 0 < columns <= arithmetic.MAX_WIDTH:
         raise BadInput(f"a matrix is {rows}×{columns}; it needs a row, and 1 to {arithmetic.MAX_WIDTH} columns")
@@ -122,25 +128,21 @@ class Packed(NamedTuple):
         cls, columns: int, values: Tensor, scales: Tensor, mask: Tensor | None = None, multipliers: Tensor | None = None
     ) -> Self:
         """From stored tensors, which must agree with each other and keep the bound on a block's norm."""
-
-        def expect(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> None:
-            if (tensor.dtype, tensor.shape) != (dtype, shape):
-                raise BadInput(f"{name} is {tensor.dtype} {list(tensor.shape)}, but must be {dtype} {list(shape)}")
-
         rows, width, offsets = scales.numel(), padded(columns), None
         _check_size(rows, columns)
-        expect("scales", scales, torch.float32, rows)
+        check_form("scales", scales, torch.float32, rows)
+        check_finite(scales, "scales")
         if mask is not None:
-            expect("mask", mask, torch.uint8, rows, width // 8)
+            check_form("mask", mask, torch.uint8, rows, width // 8)
             if rows * columns > arithmetic.MAX_FACTOR:
                 raise BadInput(f"a sparse matrix is {rows}×{columns}; it may have at most 2^30 entries")
             if np.unpackbits(mask[:, -8:].cpu().numpy(), axis=1, bitorder="little")[:, WORD - width + columns :].any():
                 raise BadInput(f"the mask has bits beyond its {columns} columns")
             offsets = row_offsets(mask)
         if multipliers is not None:
-            expect("multipliers", multipliers, torch.uint8, rows, width // GROUP)
+            check_form("multipliers", multipliers, torch.uint8, rows, width // GROUP)
         shape = (rows, columns) if offsets is None else (int(offsets[-1]),)
-        expect("values", values, torch.int16 if multipliers is None else torch.int8, *shape)
+        check_form("values", values, torch.int16 if multipliers is None else torch.int8, *shape)
         matrix = cls(columns, with_slack(values, columns), scales, mask, offsets, multipliers)
         if any(matrix._block_squares(chunk).max(initial=0) >= 2**30 for chunk in row_chunks(rows, columns)):
             raise BadInput("a block of its weights has a norm of 2^15 or more, so the kernels' sums could overflow")

@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache
+from transformers import Cache, DynamicCache, QuantizedCache
 from transformers.cache_utils import DynamicLayer
 
 from ...sparse_ops import BadInput
+from ...sparse_ops.arithmetic import BLOCK_NORM, TINY
 from ...sparse_ops.backend import ops
 from ...sparse_ops.cache import KVCache
+from ...sparse_ops.watched import ReadOnly
 
 
 class _LayerView(DynamicLayer):
@@ -21,17 +23,22 @@ class _LayerView(DynamicLayer):
         self.store, self.index = store, index
 
     def _floats(self, side: int) -> Tensor:
-        integers, scale = self.store.read(self.index, self.store.length)[side]
-        return integers * scale
+        integers, scale = self.store.read(self.index, self.get_seq_length())[side]
+        return ReadOnly.of(integers * scale)
 
-    keys = property(lambda self: self._floats(0))  # type: ignore[assignment]
-    values = property(lambda self: self._floats(1))  # type: ignore[assignment]
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise BadInput("only a samebits model can change a layer of its quantised cache; start with a DynamicCache")
+
+    keys = property(lambda self: self._floats(0), _refuse)  # type: ignore[assignment]
+    values = property(lambda self: self._floats(1), _refuse)  # type: ignore[assignment]
+    update = _refuse
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.store.scales.device
 
     def get_seq_length(self) -> int:
-        return self.store.length
-
-    def update(self, *args: Any, **kwargs: Any) -> Any:
-        raise BadInput("only a samebits model can extend its quantised cache; pass a DynamicCache to hold floats")
+        return self.store.length if self.index in self.store.filled else 0
 
 
 class QuantisedCache(DynamicCache):
@@ -40,6 +47,17 @@ class QuantisedCache(DynamicCache):
     def __init__(self, layers: int, kv_heads: int, head_dim: int, device: torch.device) -> None:
         self.store = KVCache(layers, kv_heads, head_dim, device)
         Cache.__init__(self, layers=[_LayerView(self.store, index) for index in range(layers)])
+        self._views = list(self.layers)
+
+    def store_for(self, head_dim: int, kv_heads: int) -> KVCache:
+        if (self.store.head_dim, self.store.kv_heads) != (head_dim, kv_heads):
+            raise BadInput("the cache was made by a model of another shape")
+        if self.layers != self._views:
+            raise BadInput("the layers of the quantised cache were replaced; start with a DynamicCache")
+        return self.store
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return super().get_seq_length(layer_idx) if layer_idx else self.store.length  # even if block 0 was removed
 
     def reset(self) -> None:
         self.store.length = 0
@@ -60,16 +78,47 @@ class QuantisedCache(DynamicCache):
         self.batch_select_indices(torch.arange(self.store.batch).repeat_interleave(repeats))
 
 
+def _holds_rounded(cache: Any) -> bool:
+    """Whether a first or last token's keys and values are, in every layer, integers times a scale.
+
+    Those of `_LayerView` are. An unrounded element comes so close to a whole number once in a hundred times.
+    """
+    telling = torch.zeros(())  # for each sequence and end: how many elements fit, or -inf once one does not
+    for layer in cache.layers:
+        if held := layer.get_seq_length():
+            ends = [0, min(int(held), layer.keys.shape[2]) - 1]
+            x = torch.cat([layer.keys[:, :, ends], layer.values[:, :, ends]], 1).cpu().double().abs()
+            x = x / x.amax(-1, keepdim=True).clamp(min=TINY)
+            peak = (BLOCK_NORM / x.norm(dim=-1, keepdim=True).clamp(min=1)).round()  # its integer, give or take 2
+            tries = x * (peak + torch.arange(-2, 3).view(-1, 1, 1, 1, 1))
+            fits = ((tries - tries.round()).abs() <= tries * 2**-22).all(-1).any(0).all(1)
+            if not fits.any():
+                return False
+            telling = torch.where(fits, telling + ((x > 0) & (x < 1)).sum((1, 3)), -torch.inf)
+    return bool(telling.max() >= 4)  # zeros and peaks are not counted: they fit any scale
+
+
 class FloatCache:
     """Any transformers cache. It holds keys and values before they are quantised, so the bits are the same."""
 
-    def __init__(self, cache: Cache, head_dim: int) -> None:
+    def __init__(self, cache: Cache, head_dim: int, past: int) -> None:
+        if isinstance(cache, QuantizedCache):
+            raise BadInput("transformers' quantized cache would change the bits; the default cache is already int16")
+        if past and not torch.compiler.is_compiling() and _holds_rounded(cache):
+            raise BadInput(
+                "the cache holds rounded keys and values from the default cache, and rounding them again would "
+                "change the bits; copy that cache with copy.deepcopy, or start with a DynamicCache"
+            )
         self.cache, self.head_dim = cache, head_dim
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
         k, v = (x.unflatten(2, (-1, self.head_dim)).transpose(1, 2) for x in (k, v))
-        held = self.cache.update(k, v, layer)
-        if held[0].dtype != torch.float32 or held[0].shape[2] < mask.shape[1]:
-            raise BadInput(f"the cache must keep all {mask.shape[1]} tokens in float32")
+        try:
+            held = self.cache.update(k, v, layer)
+        except (IndexError, RuntimeError) as error:
+            raise BadInput(f"the cache is too small, or of another shape or type than the model's: {error}") from error
+        spare = held[0].shape[2] - mask.shape[1]
+        if held[0].dtype != torch.float32 or spare < 0 or (spare and isinstance(self.cache, DynamicCache)):
+            raise BadInput(f"each layer of the cache must keep just the {mask.shape[1]} tokens so far, in float32")
         k, v = (x[:, :, : mask.shape[1]].transpose(1, 2).flatten(2) for x in held)
         return ops(q).attend(q, k, v, mask, self.head_dim)

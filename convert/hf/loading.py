@@ -18,6 +18,7 @@ from ..hub import parse_generation_config
 from ..layers import convert_layers
 from ..legacy import layer_name
 from .model import SamebitsForCausalLM
+from .options import warn_unless_float32
 
 
 def _load_file(path: Path) -> Any:
@@ -52,8 +53,10 @@ def load(
     files = layer_files(path)
     if tensor_parallel and (files or path.is_file()) and join_ranks().size > 1:
         raise BadInput(f"{path} cannot be split between processes; that needs a checkpoint folder")
+    if files or path.is_file():
+        warn_unless_float32(dtype)
     if path.is_file():
-        return _load_file(path).to(device, dtype if isinstance(dtype, torch.dtype) else None)
+        return _load_file(path).to(device)
     if files:
         return {layer_name(f"{file.parent.name}/{file.name}"): _load_file(file).to(device) for file in files}
     plan = "auto" if tensor_parallel else None

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,19 @@ Op = IntEnum("Op", "EMBED LINEAR RMS_NORM ROTARY ROTATE STORE ATTEND GATE ADD", 
 SIZES, OPERANDS = 4, 8
 
 
-def buffer(tensor: Tensor) -> tuple[int, int]:
-    """Its address and its length in bytes."""
+class Padded(NamedTuple):
+    """A tensor, and so many elements of its storage before and after it."""
+
+    tensor: Tensor
+    before: int
+    after: int
+
+
+def buffer(tensor: Any) -> tuple[int, int]:
+    """The address and the length in bytes of a tensor, or a `Padded` one."""
+    if type(tensor) is Padded:
+        (address, length), size = buffer(tensor.tensor), tensor.tensor.itemsize
+        return address - tensor.before * size, length + (tensor.before + tensor.after) * size
     assert tensor.is_contiguous()
     if not tensor.is_cpu:
         raise BadInput(f"the native kernels run on the CPU, but a tensor is on {tensor.device}")
@@ -34,8 +45,7 @@ def as_operand(x: Value, dtype: torch.dtype = torch.float32) -> Value:
 
 
 def _matrix_operands(m: Packed) -> list[Any]:
-    values, (before, after) = with_slack(m.values, m.columns), slack(m.columns)
-    values = values.as_strided([before + values.numel() + after], [1], values.storage_offset() - before)
+    values = Padded(with_slack(m.values, m.columns), *slack(m.columns))
     mask, multipliers = as_operand(m.mask, torch.uint8), as_operand(m.multipliers, torch.uint8)
     return [values, as_operand(m.scales), mask, m.row_offsets, multipliers]
 
