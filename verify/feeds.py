@@ -10,10 +10,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ..convert.onnx.guards import Shapes
 from ..convert.onnx.importing import Input, OnnxModule
 from ..convert.onnx.operators.table import cast
 from ..sparse_ops import BadInput, seeded, stable_randn
 from ..sparse_ops.modules import Embedding
+from .inputs import SEEDED_TOKENS
 
 RESHAPES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 
@@ -53,12 +55,23 @@ def _shape(x: Input, batch: int, length: int, named: dict[str, int]) -> tuple[in
     return tuple(size(axis, dim) if isinstance(dim, str) else dim for axis, dim in enumerate(x.shape))
 
 
-def seeded_feeds(module: OnnxModule, batch: int, length: int, seed: int) -> dict[str, Tensor]:
-    """A free first axis is the batch, a past is empty, and any other has `length`. Masks are full."""
-    feeds: dict[str, Tensor] = {}
+def _shapes(module: OnnxModule, batch: int, length: int) -> Shapes:
     named: dict[str, int] = {}
-    for index, x in enumerate(module.inputs):
-        shape, own_seed = _shape(x, batch, length, named), f"{seed}/{index}" if index else seed
+    shapes = tuple(_shape(x, batch, length, named) for x in module.inputs)
+    # A length that was asked for is kept, so that the module refuses it.
+    if module.guards is not None and length == SEEDED_TOKENS and not module.guards.allow(shapes):
+        return tuple(map(tuple, module.guards.example))
+    return shapes
+
+
+def seeded_feeds(module: OnnxModule, batch: int, length: int, seed: int) -> dict[str, Tensor]:
+    """A free first axis is the batch, a past is empty, and any other has `length`. Masks are full.
+
+    A captured model that does not hold for the usual length gets its example's shapes.
+    """
+    feeds: dict[str, Tensor] = {}
+    for index, (x, shape) in enumerate(zip(module.inputs, _shapes(module, batch, length), strict=True)):
+        own_seed = f"{seed}/{index}" if index else seed
         assert x.dtype is not None
         if "mask" in x.name:
             values = torch.ones(shape)

@@ -20,8 +20,10 @@ from ...sparse_ops.errors import about
 from ...sparse_ops.general import arithmetic, kernels
 from ...sparse_ops.modules import Exact
 from .fusing import fused
+from .guards import Guards
 from .nodes import Graph, Node
 from .operators import DTYPES
+from .ordering import sort_nodes
 from .reader import Reader
 from .recognition import is_our_export, recognised_nodes
 from .tensors import drop_data, external_place
@@ -74,6 +76,7 @@ class OnnxModule(Exact):
         self.skeleton, self.graph, self.weights = skeleton, graph, nn.Module()
         self.inputs = [Input.of(x) for x in skeleton.graph.input if x.name in graph.inputs]
         self.input_names, self.output_names = graph.inputs, graph.outputs
+        self.guards = Guards.read(skeleton)
         self._defaults = {x.name: Input.of(x) for x in skeleton.graph.input if x.name in tensors}
         self._keys: dict[str, str] = {}
         keys, trained = {}, {id(tensors[name]) for name in learnable}
@@ -120,6 +123,8 @@ class OnnxModule(Exact):
             raise BadInput(f"the input '{odd[0]}' {problem}; the model takes {', '.join(self.input_names) or 'none'}")
         given = {name: x.checked(feeds[name], self.device) for name, x in self._defaults.items() if name in feeds}
         inputs = [x.checked(feeds[x.name], self.device) for x in self.inputs]
+        if self.guards is not None:
+            self.guards.check(self.input_names, tuple(tuple(x.shape) for x in inputs))
         with torch.autocast(self.device.type, enabled=False):
             return tuple(y.contiguous() for y in self.graph(self.initializers | given, self.device, *inputs))
 
@@ -190,6 +195,7 @@ def from_onnx(
     """
     model = read_model(path := model_file(path))
     with about(path):
+        sort_nodes(model)
         reader, ours = Reader(model, path), is_our_export(model)
         if ours and learnable_parameters:
             raise BadInput("a samebits export holds integers, which cannot be learnt; use `samebits finetune`")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...sparse_ops import BadInput
-from .operators.table import signature
+from .operators.table import Declared, signature
 
 Values = dict[str, Any]  # by ONNX name; an absent optional input is named "", and is None
 CIRCUMSTANCES = {"device", "training"}
@@ -65,6 +65,7 @@ class Graph(nn.Module):
     def __init__(self, inputs: Sequence[str], nodes: Sequence[Node], outputs: Sequence[str]) -> None:
         super().__init__()
         self.inputs, self.nodes, self.outputs = list(inputs), nn.ModuleList(nodes), list(outputs)
+        self.declared: list[Declared] = []  # for a subgraph
         made = {"", *inputs}
         last_use: dict[str, int] = {}
         self.captured: dict[str, None] = {}  # what it reads from the graph around it

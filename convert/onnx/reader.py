@@ -12,12 +12,14 @@ from torch import Tensor
 from ...sparse_ops import BadInput
 from .nodes import Graph, Node
 from .operators import DTYPES, KEEP_FLOAT64, OPERATORS, refusal
-from .operators.table import signature
+from .operators.table import EARLIER, Declared, signature
 from .tensors import drop_data, external_place, raw_bytes, read_tensor
 
 NEWEST_OPSET = 29  # a later one may change what an operator means
 STANDARD = ("", "ai.onnx")
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+# Before opset 7. Without an `axis`, which is refused, that broadcasting is today's.
+IDLE = ("broadcast", "consumed_inputs", "output_sequence")
 CONSTANT_FORMS = {"value_int": torch.int64, "value_float": torch.float32}
 
 Bound = Mapping[str, AttributeProto]  # the attributes of the call that a function's body is being read for
@@ -72,7 +74,9 @@ class Reader:
             for x in proto.initializer
         ]
         nodes = [*constants, *self.nodes(proto.node, prefix, bound)]
-        return Graph([x.name for x in proto.input], nodes, [x.name for x in proto.output])
+        graph = Graph([x.name for x in proto.input], nodes, [x.name for x in proto.output])
+        graph.declared = [Declared.of(x) for x in proto.output]
+        return graph
 
     def _attribute(self, key: str, proto: AttributeProto, prefix: str, bound: Bound) -> Any:
         if proto.type == AttributeProto.GRAPH:
@@ -82,6 +86,8 @@ class Reader:
         value = helper.get_attribute_value(proto)
         if key in TYPE_ATTRIBUTES and value:
             self.accepts_type(value)
+        if proto.type == AttributeProto.STRINGS:
+            return [text.decode(errors="replace") for text in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def _call(self, key: tuple[str, str, str], name: str, given: Bound) -> Graph:
@@ -113,6 +119,7 @@ class Reader:
             dtype = CONSTANT_FORMS[form.removesuffix("s")]
             attributes["value"] = torch.tensor(attributes.pop(form), dtype=dtype, device="cpu")
         function = OPERATORS[op]
+        attributes = {key: x for key, x in attributes.items() if key not in IDLE and (key, x) != ("is_test", 1)}
         if reason := refusal(op, len(proto.input), attributes):
             self.refused[f"{op} with {reason}"] += 1
             return None
@@ -120,6 +127,8 @@ class Reader:
             self.refused[f"{op} in a model that gives float64"] += 1
         context = {"opset": self.opset, "outputs": len(proto.output)}
         attributes |= {key: value for key, value in context.items() if key in signature(function).parameters}
+        if op in EARLIER and self.opset < EARLIER[op][0]:
+            function = EARLIER[op][1]
         return Node(name, op, function, proto.input, proto.output, attributes)
 
     def nodes(self, protos: Sequence[NodeProto], prefix: str, bound: Bound) -> list[Node]:

@@ -2,8 +2,10 @@
 
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from onnx import ModelProto, TensorProto
+from google.protobuf.message import Message
+from onnx import ModelProto, NodeProto, TensorProto
 
 from ...sparse_ops import BadInput
 from ..staging import kinds, staged_file
@@ -21,6 +23,19 @@ def _own_data(path: Path) -> set[str]:
     return {data.name} if is_own else set()
 
 
+def _drop_traces(message: Any, by_torch: bool) -> None:
+    """Torch's exporters note where each node came from, with the paths and lines of the user's files."""
+    if by_torch and isinstance(message, NodeProto):
+        message.ClearField("doc_string")
+    for field, value in message.ListFields():
+        if field.name == "metadata_props":
+            for entry in [entry for entry in value if entry.key.startswith("pkg.torch.")]:
+                value.remove(entry)
+        elif field.message_type:
+            for part in [value] if isinstance(value, Message) else value:
+                _drop_traces(part, by_torch)
+
+
 def save_onnx(module: OnnxModule, path: str | Path, overwrite: bool = False, external_data: bool | None = None) -> Path:
     """Weights go to `<path>.data` if `external_data`, which is the default where they are large or tied."""
     if not isinstance(module, OnnxModule):
@@ -29,6 +44,7 @@ def save_onnx(module: OnnxModule, path: str | Path, overwrite: bool = False, ext
         raise BadInput("a samebits export cannot change, so there is nothing to save; copy its files")
     path, tensors, model = Path(path), module.initializers, ModelProto()
     model.CopyFrom(module.skeleton)
+    _drop_traces(model, model.producer_name == "pytorch")
     if external_data is None:
         tied = len({id(x) for x in tensors.values()}) < len(tensors)
         external_data = tied or sum(x.nbytes for x in tensors.values()) > SINGLE_FILE_BYTES

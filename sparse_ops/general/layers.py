@@ -49,7 +49,7 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     if not x.numel():
         return x
     first = x.argmax(axis, keepdim=True)
-    below = exact.subtract(x, x.gather(axis, first))
+    below = exact.subtract(x, exact.pick(x, axis, first))
     others = exact.total(exact.apply(below, functions.exp).scatter(axis, first, 0.0), [axis])
     return exact.subtract(below.scatter(axis, first, 0.0), exact.apply(others, functions.log1p))
 

@@ -134,9 +134,17 @@ def smaller(a: Tensor, b: Tensor) -> Tensor:
     return y.add_(0.0) if y.is_floating_point() else y
 
 
+# `pick(x, axis, indices)` is `gather`, for indices that do not repeat. Torch's backward pass adds atomically, which on
+# CUDA flushes subnormal numbers. Adding 0 turns -0 to +0, as that addition does.
+pick = linear_map(
+    Tensor.gather,
+    lambda gradient, shape, axis, indices: gradient.new_zeros(shape).scatter_(axis, indices, gradient + 0.0),
+)
+
+
 def largest(x: Tensor, axis: int) -> Tensor:
     """It keeps the axis. The first of equals takes the gradient."""
-    y = x.gather(axis, x.argmax(axis, keepdim=True)) if tracked(x) else x.amax(axis, keepdim=True)
+    y = pick(x, axis, x.argmax(axis, keepdim=True)) if tracked(x) else x.amax(axis, keepdim=True)
     return y + 0.0 if y.is_floating_point() else y
 
 

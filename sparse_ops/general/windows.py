@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -79,14 +79,16 @@ def window_maxima(x: Tensor, window: Window) -> Tensor:
     return y.add_(0)  # which turns -0 to +0
 
 
-def convolve(x: Tensor, weight: Tensor, window: Window, groups: int) -> Tensor:
+def convolve(
+    x: Tensor, weight: Tensor, window: Window, groups: int, matmul: Callable[[Tensor, Tensor], Tensor] = exact.matmul
+) -> Tensor:
     """x is already padded. Each patch has its own grid, so no image affects another."""
     if x.shape[1] != weight.shape[1] * groups or len(weight) % groups:
         raise BadInput(f"a weight of {list(weight.shape)} in {groups} groups does not fit {x.shape[1]} channels")
     counts, filters = window.counts(x.shape[2:]), weight.reshape(groups, len(weight) // groups, -1)
     shape = (groups, filters.shape[2], math.prod(counts))
     step = max(1, len(x) if exact.tracked(x, weight) else PATCH_ELEMENTS // math.prod(shape))
-    parts = [exact.matmul(filters, unfold(part, window).reshape(len(part), *shape)) for part in x.split(step)]
+    parts = [matmul(filters, unfold(part, window).reshape(len(part), *shape)) for part in x.split(step)]
     return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(len(x), len(weight), *counts)
 
 

@@ -1,7 +1,7 @@
 """Attention and RotaryEmbedding."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from ....sparse_ops.general import functions, layers
 from ....sparse_ops.general import operations as exact
 from ....sparse_ops.general.windows import padded
 from .indexing import gather
-from .table import in_float32, operator
+from .table import before_opset, in_float32, operator
 
 
 def _heads(x: Tensor, count: int) -> Tensor:
@@ -64,6 +64,17 @@ def attention(
     y = layers.grouped_matmul(chances, v)
     y = y if query.ndim == 4 else y.transpose(1, 2).flatten(2)
     return y, k, v, (raw, capped, scores, chances)[qk_matmul_output_mode]
+
+
+@before_opset(24, "Attention")
+def attention_without_padding(
+    query: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *past: Tensor | None, **attributes: Any
+) -> Any:
+    """A mask whose last axis is 1 broadcasts. Later opsets pad it like any short one, as ONNX's reference does."""
+    if mask is not None and mask.shape[-1:] in ((), (1,)):
+        keys = sum(x.shape[-2] for x in (k, *past[:1]) if x is not None)
+        mask = exact.expand(mask, (*mask.shape[:-1], keys))
+    return attention(query, k, v, mask, *past, **attributes)
 
 
 @operator("RotaryEmbedding")

@@ -1,7 +1,7 @@
 """Branches, loops, and the sequences that exporters use with them. A subgraph arrives as a function."""
 
 import itertools
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from ....sparse_ops import BadInput
 from .table import OPERATORS, ints, operator
 
-Body = Callable[..., tuple[Any, ...]]
+Body = partial[tuple[Any, ...]]  # of a Graph
 
 OPERATORS.update(
     If=lambda condition, *, then_branch, else_branch: (then_branch if condition else else_branch)(),
@@ -35,6 +35,19 @@ def split_to_sequence(x: Tensor, split: Tensor | None = None, *, axis: int = 0, 
     return list(x.split(ints(split) if split.ndim else int(split), axis))
 
 
+def _nothing_gathered(body: Body, carried: tuple[Any, ...], device: torch.device | None) -> list[Tensor]:
+    """Of the types and shapes that the body declares. Where it leaves them open, one turn is tried, to see."""
+    declared = body.func.declared[1 + len(carried) :]  # type: ignore[attr-defined]
+    if any(dtype is None or shape is None or 0 in shape for dtype, shape in declared):
+        try:
+            results = body(torch.tensor(0, device=device), torch.tensor(True, device=device), *carried)
+            return [y.new_zeros(0, *y.shape) for y in results[1 + len(carried) :]]
+        except BadInput as error:
+            if any(x.dtype is None for x in declared):
+                raise BadInput("it has no turns, and its body does not declare the types of its outputs") from error
+    return [torch.zeros(0, *(shape or ()), dtype=dtype, device=device) for dtype, shape in declared]
+
+
 @operator("Loop")
 def loop(
     limit: Tensor | None = None,
@@ -55,5 +68,5 @@ def loop(
         gathered.append(results[len(carried) :])
         carried = tuple(results[: len(carried)])
     if not gathered:
-        return *carried, *[torch.zeros(0, device=device)] * (outputs - len(carried))
+        return *carried, *_nothing_gathered(body, carried, device)
     return *carried, *(torch.stack(parts) for parts in zip(*gathered, strict=True))

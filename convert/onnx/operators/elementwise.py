@@ -1,6 +1,7 @@
 """Operators on single elements: IEEE operations, comparisons, casts, functions and activations."""
 
 from collections.abc import Callable
+from decimal import Context, Decimal
 from functools import reduce
 from typing import Literal
 
@@ -12,7 +13,7 @@ from ....sparse_ops import BadInput
 from ....sparse_ops.general import functions, randomness
 from ....sparse_ops.general import operations as exact
 from ....sparse_ops.general.operations import apply, number
-from .table import DTYPES, OPERATORS, Operator, cast, in_float32, operator
+from .table import DTYPES, OPERATORS, Operator, before_opset, cast, in_float32, operator
 
 
 def _unary(function: Callable[[Tensor], Tensor]) -> Operator:
@@ -82,7 +83,10 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
     if a.is_floating_point():
         return exact.divide(a, b)
     _check_divisor(b)
-    return torch.div(a, b, rounding_mode="trunc")
+    if not b.is_signed():
+        return torch.div(a, b, rounding_mode="trunc")
+    negates = b == -1  # dividing the lowest integer by it would end the process
+    return torch.where(negates, -a, torch.div(a, b.masked_fill(negates, 1), rounding_mode="trunc"))
 
 
 @operator("Mod")
@@ -98,11 +102,26 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     return cast(rest, dtype)
 
 
+def _integer_power(base: int, exponent: float, limits: torch.iinfo) -> int:
+    """Cut to an integer as by a Cast. It is decimal arithmetic, since no float64 `pow` is the same everywhere."""
+    y = Context(prec=40, traps=[]).power(Decimal(base), Decimal(exponent))
+    return 0 if y.is_nan() else int(max(limits.min, min(limits.max, y)))
+
+
 @operator("Pow")
 def power(x: Tensor, y: Tensor) -> Tensor:
-    if x.is_floating_point() or y.is_floating_point():
+    if x.is_floating_point():
         return cast(exact.power(x.float(), y.float()), x.dtype)
-    return torch.pow(x.long(), y.long()).to(x.dtype)
+    if not y.is_floating_point():
+        return torch.pow(x.long(), y.long()).to(x.dtype)
+    x, y = torch.broadcast_tensors(x, y.detach().double())
+    bits = torch.frexp(x.double()).exponent * y  # at most; a whole power that surely fits needs only integers
+    result = torch.pow(x.long(), y.nan_to_num().clamp(0, 64).long()).to(x.dtype)
+    if (others := ~((y == y.floor()) & (y >= 0) & (bits < torch.iinfo(x.dtype).bits))).any():
+        pairs = list(zip(x[others].tolist(), y[others].tolist(), strict=True))
+        found = {pair: _integer_power(*pair, torch.iinfo(x.dtype)) for pair in set(pairs)}
+        result[others] = result.new_tensor([found[pair] for pair in pairs])
+    return result
 
 
 @operator("IsInf")
@@ -127,6 +146,12 @@ def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | Non
         if limit is not None:
             x = bound(x, limit if isinstance(limit, Tensor) else cast(torch.tensor(limit, device=x.device), x.dtype))
     return x
+
+
+@before_opset(7, "PRelu")
+def prelu_by_channel(x: Tensor, slope: Tensor) -> Tensor:
+    """A vector of slopes is for the channels, not the last axis."""
+    return OPERATORS["PRelu"](x, slope.reshape(-1, *[1] * (x.ndim - 2)) if slope.ndim == 1 else slope)
 
 
 @operator("LeakyRelu")
@@ -156,7 +181,10 @@ def selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.05070
 @operator("Celu")
 @in_float32
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return torch.where(x < 0, elu(exact.divide(x, number(alpha, x)), alpha=alpha), x)
+    if alpha > 0:
+        return torch.where(x < 0, elu(exact.divide(x, number(alpha, x)), alpha=alpha), x)
+    below = exact.divide(exact.smaller(x, number(0, x)), number(alpha, x))
+    return torch.where(x < 0, apply(below, functions.expm1) * alpha, x)
 
 
 @operator("HardSigmoid")

@@ -86,4 +86,4 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -
 def top_k(x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
     """Equals keep their order. Adding 0 makes -0 and +0 equals for a radix sort too."""
     order = (x.detach() + 0).sort(dim=axis, descending=bool(largest), stable=True).indices.narrow(axis, 0, int(k))
-    return x.gather(axis, order), order
+    return exact.pick(x, axis, order), order

@@ -19,6 +19,8 @@ Loss = Literal["none", "sum", "mean"]
 
 def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Operator:
     def run(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tensor:
+        if not x.numel():
+            return x
         if opset >= 13:
             return function(x, -1 if axis is None else axis)
         return function(x.flatten(1 if axis is None else axis), -1).reshape(x.shape)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ....sparse_ops import BadInput
 from ....sparse_ops.general import operations as exact
 from .reductions import REDUCTIONS
-from .table import in_float32, operator
+from .table import cast, in_float32, operator
 
 
 @operator("MatMul")
@@ -31,6 +31,8 @@ def gemm(
     transB: int = 0,
 ) -> Tensor:
     y = matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b)
+    if not y.is_floating_point() and (alpha != 1 or beta not in (0, 1)):  # float32 would round the integers
+        return cast(y.double() * alpha + (0 if c is None else c.double() * beta), y.dtype)
     y = y if alpha == 1 else y * alpha
     return y if c is None or beta == 0 else exact.add(y, c if beta == 1 else c * beta)
 

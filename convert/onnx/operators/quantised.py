@@ -26,9 +26,13 @@ def quantise(
     block_size: int = 0,
     output_dtype: int = 0,
     saturate: int = 1,
-    precision: Literal[0, 1] = 0,
+    precision: Literal[0, 1, 10, 11, 16] = 0,
 ) -> Tensor:
-    y = (x.float() / _spread(x, scale, axis, block_size).float()).round()
+    """The quotient has the scale's type, unless `precision` names another."""
+    dtype = DTYPES.get(precision, scale.dtype if scale.is_floating_point() else torch.float32)
+    wide = torch.promote_types(dtype, torch.float32)
+    top, bottom = (cast(values, dtype).to(wide) for values in (x, _spread(x, scale, axis, block_size)))
+    y = cast(top / bottom, dtype).to(wide).round()
     if zero is None:
         return cast(y, DTYPES.get(output_dtype, torch.uint8))
     return cast(y + _spread(x, zero, axis, block_size), zero.dtype)
@@ -46,7 +50,8 @@ def dequantise(
 @operator("DynamicQuantizeLinear")
 def quantise_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """By its definition one scale serves the whole batch, so the batch does affect each result."""
-    low, high = x.min().clamp(max=0), x.max().clamp(min=0)
+    seen = x if x.numel() else x.new_zeros(1)
+    low, high = seen.min().clamp(max=0), seen.max().clamp(min=0)
     scale = torch.where(high == low, 1.0, (high - low) / exact.number(255, x))
     zero = cast((-low / scale).round(), torch.uint8)
     return quantise(x, scale, zero), scale, zero

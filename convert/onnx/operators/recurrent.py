@@ -1,26 +1,26 @@
-"""LSTM and GRU, with their default activations."""
+"""LSTM and GRU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ....sparse_ops.general import functions
+from ....sparse_ops import BadInput
 from ....sparse_ops.general import operations as exact
-from .table import in_float32, operator
+from .table import OPERATORS, Operator, in_float32, operator
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 State = list[Tensor]  # the hidden state comes first
 Cell = Callable[[int, Tensor, State], State]  # of the direction's number, the projected input, and the state
 
 
-def _sigmoid(x: Tensor) -> Tensor:
-    return exact.apply(x, functions.sigmoid)
-
-
-def _tanh(x: Tensor) -> Tensor:
-    return exact.apply(x, functions.tanh)
+def _activations(names: Sequence[str], defaults: Sequence[str], directions: int) -> list[list[Operator]]:
+    """For each direction. None of those that are accepted takes an alpha or a beta."""
+    if names and len(names) != len(defaults) * directions:
+        raise BadInput(f"it names {len(names)} activations, but has {len(defaults) * directions}")
+    chosen = [OPERATORS[name.capitalize()] for name in names or [*defaults] * directions]
+    return [chosen[first : first + len(defaults)] for first in range(0, len(chosen), len(defaults))]
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -54,7 +54,8 @@ def _unroll(
             live = x.new_tensor(True, dtype=torch.bool) if lengths is None else (time < lengths)[:, None]
             state = [torch.where(live, new, old) for new, old in zip(cell(side, projected, state), state, strict=True)]
             seen[time] = torch.where(live, state[0], 0.0)
-        runs.append([torch.stack([seen[time] for time in range(len(x))]), *state])
+        every = torch.stack([seen[time] for time in range(len(x))]) if seen else zeros[:0]
+        runs.append([every, *state])
     every, *last = (torch.stack(parts) for parts in zip(*runs, strict=True))
     return every.permute(2, 1, 0, 3) if layout else every.transpose(0, 1), *(part.transpose(0, layout) for part in last)
 
@@ -71,22 +72,25 @@ def lstm(
     memory: Tensor | None = None,
     peepholes: Tensor | None = None,
     *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
     direction: Direction = "forward",
     hidden_size: int = 0,
     input_forget: Literal[0] = 0,
     layout: int = 0,
 ) -> tuple[Tensor, ...]:
-    biases = _biases(w, b)
+    biases, functions = _biases(w, b), _activations(activations, ("Sigmoid", "Tanh", "Tanh"), len(w))
 
     def cell(side: int, projected: Tensor, state: State) -> State:
+        f, g, h = functions[side]
+
         def gate(value: Tensor, index: int, seen: Tensor) -> Tensor:
-            return _sigmoid(
-                value if peepholes is None else value + exact.multiply(peepholes[side].chunk(3)[index], seen)
-            )
+            return f(value if peepholes is None else value + exact.multiply(peepholes[side].chunk(3)[index], seen))
 
         enter, leave, keep, new = (projected + _linear(state[0], r[side], biases[side, 1])).chunk(4, 1)
-        held = gate(keep, 2, state[1]) * state[1] + gate(enter, 0, state[1]) * _tanh(new)
-        return [gate(leave, 1, held) * _tanh(held), held]
+        held = gate(keep, 2, state[1]) * state[1] + gate(enter, 0, state[1]) * g(new)
+        return [gate(leave, 1, held) * h(held), held]
 
     return _unroll(cell, x, w, r, biases, lengths, [hidden, memory], direction, layout)
 
@@ -101,18 +105,22 @@ def gru(
     lengths: Tensor | None = None,
     hidden: Tensor | None = None,
     *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
     direction: Direction = "forward",
     hidden_size: int = 0,
     layout: int = 0,
     linear_before_reset: int = 0,
 ) -> tuple[Tensor, ...]:
     biases, gates = _biases(w, b), 2 * r.shape[2]
+    functions = _activations(activations, ("Sigmoid", "Tanh"), len(w))
 
     def cell(side: int, projected: Tensor, state: State) -> State:
-        (old,), weight, bias = state, r[side], biases[side, 1]
-        keep, reset = _sigmoid(projected[:, :gates] + _linear(old, weight[:gates], bias[:gates])).chunk(2, 1)
+        (old,), (f, g), weight, bias = state, functions[side], r[side], biases[side, 1]
+        keep, reset = f(projected[:, :gates] + _linear(old, weight[:gates], bias[:gates])).chunk(2, 1)
         recalled = _linear(old if linear_before_reset else reset * old, weight[gates:], bias[gates:])
-        new = _tanh(projected[:, gates:] + (reset * recalled if linear_before_reset else recalled))
+        new = g(projected[:, gates:] + (reset * recalled if linear_before_reset else recalled))
         return [(1 - keep) * new + keep * old]
 
     return _unroll(cell, x, w, r, biases, lengths, [hidden], direction, layout)

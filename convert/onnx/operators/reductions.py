@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,8 +57,21 @@ def _largest(x: Tensor, axes: list[int]) -> Tensor:
 
 
 def _log_sum_exp(x: Tensor, axes: list[int]) -> Tensor:
+    if not x.is_floating_point() and x.numel():  # float32 may not hold the integers, but only their differences matter
+        top = _largest(x, axes)
+        rest = _log_sum_exp((x.double() - top.double()).float(), axes)
+        return top + torch.where(rest < -top, rest.ceil(), rest.floor()).long()
     top = _largest(x.detach().float(), axes).nan_to_num(0, 0, 0)
     return exact.apply(exact.total(exact.apply(x.float() - top, functions.exp), axes), functions.log) + top
+
+
+def _norm(x: Tensor, axes: list[int]) -> Tensor:
+    if x.is_floating_point():
+        return exact.apply(_squares(x, axes), functions.sqrt)
+    # In Python's integers, since no type holds the squares.
+    squares = np.asarray(np.sum(x.cpu().numpy().astype(object) ** 2, tuple(axes), keepdims=True), object)
+    roots = [min(math.isqrt(total), torch.iinfo(x.dtype).max) for total in squares.flat]
+    return x.new_tensor(roots).view(squares.shape)
 
 
 def _reduction(reduce: Reduce) -> Operator:
@@ -74,7 +88,7 @@ REDUCTIONS: dict[str, Reduce] = {
     "Mean": _mean,
     "SumSquare": _squares,
     "L1": lambda x, axes: _sum(x.abs(), axes),
-    "L2": lambda x, axes: exact.apply(_squares(x, axes).float(), functions.sqrt),
+    "L2": _norm,
     "LogSum": lambda x, axes: exact.apply(_sum(x, axes).float(), functions.log),
     "LogSumExp": _log_sum_exp,
     "Prod": _product,

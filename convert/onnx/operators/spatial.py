@@ -64,6 +64,30 @@ def convolution(
     return _biased(windows.convolve(padded(x, *_margins(x, window, auto_pad, pads)), weight, window, group), bias)
 
 
+@operator("ConvInteger")
+def integer_convolution(
+    x: Tensor,
+    weight: Tensor,
+    x_zero: Tensor | None = None,
+    weight_zero: Tensor | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Sizes = (),
+    group: int = 1,
+    kernel_shape: Sizes = (),
+    pads: Sizes = (),
+    strides: Sizes = (),
+) -> Tensor:
+    """Bytes' products add up exactly in float64. The padding stands for the zero point."""
+    x, weight = (
+        values.double() if zero is None else values.double() - zero.reshape(-1, *[1] * (values.ndim - 1))
+        for values, zero in ((x, x_zero), (weight, weight_zero))
+    )
+    window = _window(weight.shape[2:], strides, dilations)
+    whole = padded(x, *_margins(x, window, auto_pad, pads))
+    return windows.convolve(whole, weight, window, group, torch.matmul).long().int()
+
+
 @operator("ConvTranspose")
 @in_float32
 def transposed_convolution(

@@ -8,10 +8,10 @@ that names `opset`, `outputs` (their count), `device` or `training` is given the
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, wraps
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NamedTuple, Self, get_args, get_origin
 
 import torch
-from onnx import TensorProto
+from onnx import TensorProto, ValueInfoProto
 from torch import Tensor
 
 from ....sparse_ops import BadInput
@@ -20,6 +20,7 @@ Operator = Callable[..., Any]
 Ints = Tensor | Sequence[int]  # many attributes became inputs in later opsets
 
 OPERATORS: dict[str, Operator] = {}
+EARLIER: dict[str, tuple[int, Operator]] = {}  # what an operator meant before an opset
 DTYPES: dict[int, torch.dtype] = {
     TensorProto.FLOAT: torch.float32,
     TensorProto.FLOAT16: torch.float16,
@@ -32,6 +33,19 @@ DTYPES: dict[int, torch.dtype] = {
     TensorProto.UINT8: torch.uint8,
     TensorProto.BOOL: torch.bool,
 }
+
+
+class Declared(NamedTuple):
+    """What a subgraph says about one of its outputs."""
+
+    dtype: torch.dtype | None
+    shape: tuple[int, ...] | None  # a free axis is 0
+
+    @classmethod
+    def of(cls, value: ValueInfoProto) -> Self:
+        kind = value.type.tensor_type
+        shape = tuple(max(0, x.dim_value) for x in kind.shape.dim)
+        return cls(DTYPES.get(kind.elem_type), shape if kind.HasField("shape") else None)
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -71,6 +85,16 @@ def operator(*names: str) -> Callable[[Operator], Operator]:
     return register
 
 
+def before_opset(opset: int, name: str) -> Callable[[Operator], Operator]:
+    """It takes what the present operator does. Unlike an `opset` parameter, it leaves stored model hashes alone."""
+
+    def register(function: Operator) -> Operator:
+        EARLIER[name] = opset, function
+        return function
+
+    return register
+
+
 def ints(x: Ints | None) -> list[int]:
     return [] if x is None else x.flatten().tolist() if isinstance(x, Tensor) else list(x)
 
@@ -94,6 +118,8 @@ def refusal(op: str, inputs: int, attributes: Mapping[str, Any]) -> str | None:
     function, dilated = OPERATORS[op], set(attributes.get("dilations", [1])) != {1}
     if op == "AveragePool" and dilated and attributes.get("ceil_mode") and attributes.get("count_include_pad"):
         return "dilations, ceil_mode and count_include_pad together, on which ONNX and ONNX Runtime disagree"
+    if odd := {name.capitalize() for name in attributes.get("activations", ())} - {"Relu", "Sigmoid", "Tanh"}:
+        return f"the activation {min(odd)}"
     parameters = signature(function).parameters
     for name, value in attributes.items():
         if name not in parameters:

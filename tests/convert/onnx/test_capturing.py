@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from helpers import assert_same, relative_error
@@ -6,6 +7,7 @@ from transformers import AutoModelForCausalLM, GptOssConfig
 
 from samebits.convert import make_reproducible
 from samebits.sparse_ops import BadInput, seeded, stable_randn
+from samebits.verify import get_hash
 
 
 class Mixed(nn.Module):
@@ -27,17 +29,20 @@ def test_it_is_called_like_the_module():
     stock = Mixed().eval()
     ours = make_reproducible(stock, inputs(1, 4), {"scale": 2.0}, learnable_parameters=True)
     ids, extra = inputs(3, 5)
-    found, expected = ours(extra=extra, ids=ids), stock(ids, extra, 2.0)
+    found, expected = ours(extra=extra, scale=2.0, ids=ids), stock(ids, extra, 2.0)
     assert relative_error(found["logits"].detach(), expected["logits"].detach()) < 1e-6
     assert found["rest"][1] == 7
     assert_same(ours(ids[2:], {"shift": extra["shift"][2:]}, 2.0)["logits"], found["logits"][2:])
     assert {"head.bias", "norm.weight"} < ours.initializers.keys()
     assert sorted(x.numel() for x in ours.parameters()) == [9, 54]  # the tied weight once, and no frozen one
     assert all(mine.data_ptr() != theirs.data_ptr() for mine in ours.parameters() for theirs in stock.parameters())
-    with pytest.raises(BadInput, match=r"scale is 3\.0, but the module was made with 2\.0"):
-        ours(ids, extra, 3.0)
-    with pytest.raises(BadInput, match="do not fit the module's forward"):
-        ours(ids)
+    for arguments, message in [
+        ((ids, extra, 3.0), r"scale is 3\.0, but the module was made with 2\.0"),
+        ((ids, extra), r"scale is 1\.0, but the module was made with 2\.0"),
+        ((ids,), "do not fit the module's forward"),
+    ]:
+        with pytest.raises(BadInput, match=message):
+            ours(*arguments)
 
 
 def test_a_transformers_model_as_it_comes():
@@ -59,6 +64,96 @@ class Calling(nn.Module):
 
     def forward(self, x):
         return self.function(x)
+
+
+class Options(nn.Module):
+    def forward(self, parts, bias=None, flag=1, zero=0.0, table=None, size=(2, 3)):
+        x = torch.cat(list(parts.values()))
+        return (x if bias is None else x + bias) * (2 if flag is True else 3) * float(table[0])
+
+
+def test_all_but_the_tensors_is_fixed():
+    x, table, stock = stable_randn(3, 0), np.array([2.0, 5.0]), Options().eval()
+    example = {"parts": {"a": x, "b": x}, "bias": x[:1], "table": table}
+    ours, usual = make_reproducible(stock, (), example, dynamic=False), example | {"parts": {"a": x, "b": -x}}
+    assert_same(ours(**usual | {"flag": 1, "size": (2, 3), "table": table.copy()}), stock(**usual))
+    for change, message in [
+        ({"flag": True}, "flag is True, but the module was made with 1;"),
+        ({"zero": -0.0}, r"zero is -0\.0"),
+        ({"bias": None}, "bias is None, but the module was made with a tensor"),
+        ({"flag": x}, "flag is a tensor"),
+        ({"bias": x[:1].double()}, "float64"),
+        ({"size": (2,)}, "size.1 is missing"),
+        ({"parts": {"a": x, "b": x, "c": None}}, "parts.c is None, but the module was made without it"),
+        ({"parts": {"b": x, "a": -x}}, "nested or ordered otherwise"),
+    ]:
+        with pytest.raises(BadInput, match=message):
+            ours(**usual | change)
+    table[0] = 7
+    with pytest.raises(BadInput, match="table is array"):
+        ours(**usual)
+
+
+def test_an_arrangement_that_the_module_ignores_may_change():
+    x, stock = stable_randn(3, 0), Calling(lambda x: x["a"][0] - x["b"]).eval()
+    ours = make_reproducible(stock, ({"a": [x], "b": x},), dynamic=False)
+    assert_same(ours({"b": x, "a": (-x,)}), -2 * x)
+    with pytest.raises(BadInput, match="nested or ordered otherwise"):
+        ours({"a": {0: x}, "b": x})
+
+
+@pytest.mark.parametrize(
+    ("layer", "training", "may_switch"),
+    [
+        (nn.Dropout(), False, False),
+        (nn.Dropout(), True, True),
+        (nn.BatchNorm1d(4), True, False),
+        (nn.Tanh(), False, True),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Exporting a model while it is in training mode")
+def test_the_mode_changes_only_where_the_graph_follows(layer, training, may_switch):
+    x, before, random = stable_randn((5, 4), 0), get_hash(layer.train(training)), torch.get_rng_state()
+    ours = make_reproducible(layer, x, dynamic=False)
+    assert (get_hash(layer), layer.training, ours(x).shape) == (before, training, x.shape)
+    assert torch.equal(torch.get_rng_state(), random)
+    ours.train(not training)
+    if may_switch:
+        assert relative_error(ours(x), layer.train(not training)(x)) < 1e-6
+    else:
+        with pytest.raises(BadInput, match=rf"call \.train\({training}\)"):
+            ours(x)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        return x + self.calls.add_(1)
+
+
+def test_state_is_refused():
+    with pytest.raises(BadInput, match="another result each time"):
+        make_reproducible(stock := Counting().eval(), torch.ones(2))
+    assert stock.calls == 0
+
+
+class Namesakes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift, self.mul = nn.Parameter(stable_randn(3, 1)), nn.Parameter(stable_randn(3, 2))
+
+    def forward(self, shift):
+        return shift * self.shift + self.mul
+
+
+def test_parameters_named_like_an_input_or_a_node():
+    x, stock = stable_randn(3, 0), Namesakes().eval()
+    ours = make_reproducible(stock, x, dynamic=False, learnable_parameters=True)
+    assert_same(ours(x).detach(), stock(x).detach())
+    assert len(list(ours.parameters())) == 2
 
 
 @pytest.mark.parametrize(
