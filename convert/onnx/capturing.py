@@ -16,7 +16,7 @@ from .arguments import FixedArguments, bind, rearranged, tensor_names
 from .guards import Axis, Guards, size_of
 from .importing import Learnable, OnnxModule, from_onnx
 from .tracing import Assumptions, Flat, Result, axes_of, conditions_near, essential, export, exportable, shapes_of
-from .trials import agrees, keeps_state, resized, same_function, stock_outcome, undone
+from .trials import agrees, is_mistranslated, keeps_state, resized, same_function, stock_outcome, undone
 
 MOST_TRIALS = 32  # of sets of axes, whose number doubles with each axis
 MODES = {True: "training", False: "eval"}
@@ -98,6 +98,10 @@ def _read(flat: Flat, program: Any, learnable: Learnable, device: torch.device) 
     return copy.train(module.training)
 
 
+def _has_dropout(copy: Reproducible) -> bool:
+    return any(node.op_type == "Dropout" for node in copy.nodes.values())
+
+
 def _guards(
     flat: Flat, copy: Reproducible, example: Sequence[Tensor], wide: Collection[Axis], assumed: Assumptions
 ) -> Guards:
@@ -107,7 +111,7 @@ def _guards(
     """
     guards = Guards([assumed.conditions], [list(x.shape) for x in example])
     traced = resized(example, dict.fromkeys(wide, 2))
-    mode = False if any(node.op_type == "Dropout" for node in copy.nodes.values()) else None
+    mode = False if _has_dropout(copy) else None
 
     def admit(sizes: Mapping[Axis, int]) -> bool:
         tensors = resized(traced, sizes)
@@ -206,6 +210,12 @@ def make_reproducible(
                 "state; call .eval() first, or make the state an argument and a result"
             )
         copy = _best_capture(flat, tensor_names(call), learnable_parameters, dynamic)
+        if not (module.training and _has_dropout(copy)) and is_mistranslated(flat, copy, _tensors(flat.leaves)):
+            raise BadInput(
+                f"torch's ONNX export of this {type(module).__name__} is far from its result on the example. The "
+                "exporter drops some arguments, such as divisor_override: try the module's parts to find which, and "
+                "write that one in another way"
+            )
         either_mode = agrees(flat, copy, copy.result, _tensors(flat.leaves), not module.training)
         copy.only_mode = None if either_mode else module.training
         copy.arguments = FixedArguments(call, _takes_any_arrangement(flat, call))

@@ -25,11 +25,15 @@ def _own_data(path: Path) -> set[str]:
 
 def _drop_traces(message: Any, by_torch: bool) -> None:
     """Torch's exporters note where each node came from, with the paths and lines of the user's files."""
+
+    def is_trace(key: str) -> bool:
+        return key.startswith("pkg.torch.") or (by_torch and key == "namespace")
+
     if by_torch and isinstance(message, NodeProto):
         message.ClearField("doc_string")
     for field, value in message.ListFields():
         if field.name == "metadata_props":
-            for entry in [entry for entry in value if entry.key.startswith("pkg.torch.")]:
+            for entry in [entry for entry in value if is_trace(entry.key)]:
                 value.remove(entry)
         elif field.message_type:
             for part in [value] if isinstance(value, Message) else value:

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from onnxscript import opset20
 from torch import SymInt, Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.export._patches import register_gru_while_loop_decomposition, register_lstm_while_loop_decomposition
@@ -102,6 +103,22 @@ def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
     return tuple(tuple(x.shape) for x in tensors)
 
 
+def _batch_norm(
+    x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
+) -> tuple[Any, ...]:
+    """The exporter's own translation takes the running statistics even in training mode.
+
+    Its other four results serve only torch's backward pass and its buffers, which the graph does not update.
+    """
+    op: Any = opset20
+    scale, shift = (
+        op.Expand(op.CastLike(default, x), op.Shape(mean)) if given is None else given
+        for given, default in ((weight, 1.0), (bias, 0.0))
+    )
+    y = op.BatchNormalization(x, scale, shift, mean, variance, epsilon=eps, training_mode=int(training))
+    return y[0] if training else y, *map(op.Identity, (mean, variance, mean, variance))
+
+
 def export(flat: Flat, tensors: Sequence[Tensor], names: Sequence[str], free: Collection[Axis]) -> Any:
     """An ONNXProgram."""
     try:
@@ -112,6 +129,7 @@ def export(flat: Flat, tensors: Sequence[Tensor], names: Sequence[str], free: Co
                 input_names=names,
                 dynamic_shapes=_dynamic_shapes(tensors, free),
                 opset_version=OPSET,
+                custom_translation_table={torch.ops.aten._native_batch_norm_legit_functional.default: _batch_norm},
                 optimize=False,  # the optimiser would fold constants with this machine's own exp, sqrt and matmul
                 verbose=False,
             )
@@ -149,7 +167,8 @@ def _recorded(environment: ShapeEnv) -> Iterator[str]:
             yield f"{size} >= {bounds.lower}"
         if bounds.upper.is_Integer:
             yield f"{size} <= {bounds.upper}"
-    for guard in chain(environment.guards, *environment.deferred_runtime_asserts.values()):
+    guards: Iterable[Any] = chain(environment.guards, *environment.deferred_runtime_asserts.values())
+    for guard in guards:
         yield printed(environment.replace(guard.expr))
 
 

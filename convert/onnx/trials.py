@@ -16,6 +16,8 @@ from .tracing import Flat, Result
 
 Outcome = tuple[Result, Sequence[Tensor]]
 
+GROSS, NOISE = 0.01, 1e-5  # a relative error that rounding does not explain, and an absolute one that it does
+
 
 def resized(tensors: Sequence[Tensor], sizes: Mapping[Axis, int]) -> list[Tensor]:
     """Cut short or repeated, so that token ids and masks stay valid."""
@@ -37,7 +39,7 @@ def _own(x: Any) -> Any:
 
 @contextmanager
 def undone(module: nn.Module) -> Iterator[None]:
-    """Afterwards its attributes and buffers are as they were. A Swin that has seen a small image keeps small windows."""
+    """Afterwards its attributes and buffers are as they were. A Swin that saw a small image keeps small windows."""
     before = {part: part.__dict__ for part in module.modules()}
     try:
         for part, attributes in before.items():
@@ -72,22 +74,26 @@ def stock_outcome(flat: Flat, tensors: Sequence[Tensor], training: bool | None =
         return _call(flat, tensors)
 
 
-def _close(ours: Tensor, stock: Tensor, tolerance: float) -> bool:
+def _close(ours: Tensor, stock: Tensor, tolerance: float, noise: float = 0.0) -> bool:
     if (ours.dtype, ours.shape) != (stock.dtype, stock.shape):
         return False
     if not stock.is_floating_point():
         return torch.equal(ours, stock)
     finite = stock.isfinite()
     ours, stock = ours[finite].double(), stock[finite].double()
-    return bool(ours.dist(stock) <= tolerance * stock.norm())
+    return bool(ours.dist(stock) <= tolerance * stock.norm() + noise * math.sqrt(len(stock)))
+
+
+def _tolerance(flat: Flat, outputs: Sequence[Tensor]) -> float:
+    """Half the digits of the module's least precise type."""
+    dtypes = {torch.float32, *(x.dtype for x in (*flat.parameters(), *outputs) if x.is_floating_point())}
+    return math.sqrt(max(torch.finfo(dtype).eps for dtype in dtypes))
 
 
 def _alike(flat: Flat, first: Outcome | None, second: Outcome | None) -> bool:
-    """To half the digits of the module's least precise type."""
     if first is None or second is None or first[0] != second[0]:
         return False
-    dtypes = {torch.float32, *(x.dtype for x in (*flat.parameters(), *second[1]) if x.is_floating_point())}
-    tolerance = math.sqrt(max(torch.finfo(dtype).eps for dtype in dtypes))
+    tolerance = _tolerance(flat, second[1])
     return all(_close(ours, stock, tolerance) for ours, stock in zip(first[1], second[1], strict=True))
 
 
@@ -98,6 +104,11 @@ def _variants(tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
         yield [stable_randn(x.shape, i).to(x) if x.is_floating_point() else x for i, x in enumerate(tensors)]
 
 
+@torch.no_grad()
+def _run(copy: OnnxModule, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return copy.run(dict(zip(copy.input_names, tensors, strict=True)))
+
+
 def agrees(flat: Flat, copy: OnnxModule, result: Result, tensors: Sequence[Tensor], training: bool | None) -> bool:
     """Whether the copy gives what the module does, in their present modes if `training` is None."""
     was_training = copy.training
@@ -106,14 +117,35 @@ def agrees(flat: Flat, copy: OnnxModule, result: Result, tensors: Sequence[Tenso
         for variant in _variants(tensors):
             if (expected := stock_outcome(flat, variant, training)) is None:
                 return variant is not tensors
-            with torch.no_grad():
-                found = copy.run(dict(zip(copy.input_names, variant, strict=True)))
-            if not _alike(flat, (result, found), expected):
+            if not _alike(flat, (result, _run(copy, variant)), expected):
                 return False
     except BadInput:
         return False
     finally:
         _set_mode(copy, was_training)
+    return True
+
+
+def is_mistranslated(flat: Flat, copy: OnnxModule, tensors: Sequence[Tensor]) -> bool:
+    """Whether the copy's floats are far from the module's: torch's exporter passes over some arguments in silence.
+
+    They must be so on the example, with seeded floats where its own are all alike, and again with seeded floats and
+    full masks, since a row that is all padding may hold anything.
+    """
+    *_, varied = _variants(tensors)
+    unmasked = [torch.ones_like(x) if ((x == 0) | (x == 1)).all() else x for x in varied]
+    telling = [x if len(x.unique()) > 1 else seeded for x, seeded in zip(tensors, varied, strict=True)]
+    for variant in (telling, unmasked):
+        if (expected := stock_outcome(flat, variant)) is None:
+            return False
+        try:
+            found = _run(copy, variant)
+        except BadInput:  # it will say so to the user too, if their input is like this
+            return False
+        tolerance = max(GROSS, 2 * _tolerance(flat, expected[1]))
+        floats = (pair for pair in zip(found, expected[1], strict=True) if pair[1].is_floating_point())
+        if all(_close(ours.to(stock.dtype), stock, tolerance, NOISE) for ours, stock in floats):
+            return False
     return True
 
 

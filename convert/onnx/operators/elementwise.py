@@ -105,7 +105,7 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 def _integer_power(base: int, exponent: float, limits: torch.iinfo) -> int:
     """Cut to an integer as by a Cast. It is decimal arithmetic, since no float64 `pow` is the same everywhere."""
     y = Context(prec=40, traps=[]).power(Decimal(base), Decimal(exponent))
-    return 0 if y.is_nan() else int(max(limits.min, min(limits.max, y)))
+    return 0 if y.is_nan() else int(max(Decimal(limits.min), min(Decimal(limits.max), y)))
 
 
 @operator("Pow")

@@ -125,6 +125,27 @@ def test_the_mode_changes_only_where_the_graph_follows(layer, training, may_swit
             ours(x)
 
 
+def test_a_batch_norm_in_training_mode_takes_the_batchs_statistics():
+    stock, x = nn.Sequential(nn.BatchNorm1d(4), nn.Tanh(), nn.BatchNorm1d(4, affine=False)), stable_randn((5, 4), 0) + 3
+    with pytest.warns(UserWarning, match="training mode"):
+        ours = make_reproducible(stock, x)
+    assert relative_error(ours(x[:3]), stock(x[:3]).detach()) < 1e-6
+
+
+class Pooling(nn.Module):
+    def forward(self, x):
+        return nn.functional.avg_pool2d(x, 2, divisor_override=3)
+
+
+def test_an_argument_that_the_exporter_drops_is_right_or_refused():
+    x = stable_randn((1, 2, 4, 4), 0)
+    try:
+        error = relative_error(make_reproducible(Pooling().eval(), torch.zeros_like(x), dynamic=False)(x), Pooling()(x))
+    except BadInput as refusal:
+        error = 0 if "far from its result" in str(refusal) else 1
+    assert error < 1e-6
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()

@@ -129,7 +129,8 @@ def test_unsorted_nodes(tmp_path):
     def written(turn):
         inner, called = (" ".join(turn(x)) for x in (["t = Neg(e)", "p = Add(t, x)"], ["m = Abs(a)", "b = Sqrt(m)"]))
         branch = f"y = If(c) <then_branch = f () => (p) {{ {inner} }}, else_branch = g () => (q) {{ q = Neg(x) }}>"
-        text = f"""g (bool c, float[n] x) => (float[n] y) {{ {" ".join(turn(["r = mine.F(x)", "e = Exp(r)", branch]))} }}
+        outer = " ".join(turn(["r = mine.F(x)", "e = Exp(r)", branch]))
+        text = f"""g (bool c, float[n] x) => (float[n] y) {{ {outer} }}
             <domain: "mine", opset_import: ["" : 20]> F (a) => (b) {{ {called} }}"""
         return from_onnx(write_model(tmp_path, text))
 

@@ -10,7 +10,7 @@ from packaging.version import Version
 from samebits.convert.onnx.operators import OPERATORS
 from samebits.sparse_ops import BadInput
 
-EXECUTED = {"1.23": 1313, "1.24": 1499}  # other releases have other cases
+EXECUTED = {"1.23": 1315, "1.24": 1501}  # other releases have other cases
 # These spell an operator out as nodes, but expect more than those nodes' own types can hold.
 TOLERANCES = {
     "logsoftmax_small_log_probability_float16_.*expanded": {"atol": 2**-11},  # log(1 + 9e-5) in float16
