@@ -86,9 +86,13 @@ def read_config(folder: Path) -> SamebitsConfig:
         return stored_config(settings)
 
 
-def compare_digests(found: dict[str, str], recorded: dict[str, str]) -> None:
-    if odd := found.keys() ^ recorded.keys():
+def compare_names(found: Iterable[str], recorded: dict[str, str]) -> None:
+    if odd := recorded.keys() ^ found:
         raise Damaged(f"it is damaged: the tensor {min(map(str, odd))} is missing, or has no recorded SHA-256")
+
+
+def compare_digests(found: dict[str, str], recorded: dict[str, str]) -> None:
+    compare_names(found, recorded)
     for name, digest in found.items():
         if digest != recorded[name]:
             raise Damaged(f"it is damaged: the tensor {name} does not match its SHA-256")
@@ -114,11 +118,10 @@ def open_shard(path: Path) -> Any:
         raise Damaged(f"{path}: it is damaged or missing: {error}") from error
 
 
-def read_shard(path: Path, digests: dict[str, str], whole: bool = True) -> dict[str, Tensor]:
-    """The tensors that have `digests`. If `whole`, there may be no others."""
+def read_shard(path: Path, digests: dict[str, str]) -> dict[str, Tensor]:
     with open_shard(path) as file, about(path):
         # Copied, so that what was checked cannot change with the file.
-        found = {name: file.get_tensor(name).clone() for name in file.keys() if whole or name in digests}  # noqa: SIM118
+        found = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         check_digests(found, digests)
     return found
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from .assemble import take_matrix
 from .hf import SamebitsForCausalLM, load_model
 
 BULKY = ("values", "mask", "multipliers")
+MAPPED_BYTES = 2**24
 
 
 class StreamedMatrix(Matrix):
@@ -33,18 +35,41 @@ class StreamedMatrix(Matrix):
         return self._read()._replace(scales=self._packed.scales)
 
 
+class _Shards:
+    """Reads a checkpoint's tensors one at a time.
+
+    Opening a shard parses its whole header, so it stays open until `MAPPED_BYTES` have been read. Closing it gives
+    its pages back.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._digests = checkpoint.read_manifest(folder)
+        self.paths = {name: path for path, digests in self._digests.items() for name in digests}
+        self._open: dict[Path, Any] = {}
+        self._bytes_read = 0
+
+    def read(self, name: str) -> Tensor:
+        if self._bytes_read > MAPPED_BYTES:
+            self._open, self._bytes_read = {}, 0
+        if (path := self.paths[name]) not in self._open:
+            self._open[path] = checkpoint.open_shard(path)
+            with about(path):
+                checkpoint.compare_names(self._open[path].keys(), self._digests[path])
+        tensor = self._open[path].get_tensor(name).clone()
+        with about(path):
+            checkpoint.check_digests({name: tensor}, {name: self._digests[path][name]})
+        self._bytes_read += tensor.nbytes
+        return tensor
+
+
 def stream_model(path: str | Path) -> SamebitsForCausalLM:
     """For exporting, in the memory of one layer. A single file is loaded whole."""
     if not ((folder := Path(path).expanduser()) / checkpoint.MANIFEST).exists():
         return load_model(path)
-    config, manifest = checkpoint.read_config(folder), checkpoint.read_manifest(folder)
-    shards = {name: shard for shard, digests in manifest.items() for name in digests}
-
-    def read(name: str) -> Tensor:
-        return checkpoint.read_shard(shards[name], {name: manifest[shards[name]][name]}, whole=False)[name]
+    config, shards = checkpoint.read_config(folder), _Shards(folder)
 
     def read_matrix(name: str, columns: int) -> Packed:
-        stored = {key: read(key) for part in STORED if (key := f"{name}.{part}") in shards}
+        stored = {key: shards.read(key) for part in STORED if (key := f"{name}.{part}") in shards.paths}
         with about(folder):
             return take_matrix(stored, name, columns).packed
 
@@ -55,7 +80,7 @@ def stream_model(path: str | Path) -> SamebitsForCausalLM:
             tensors.pop(f"{name}.{part}", None)
         return StreamedMatrix(columns, scales, partial(read_matrix, name, columns))
 
-    tensors = {name: torch.empty(0) if name.endswith(BULKY) else read(name) for name in shards}
+    tensors = {name: torch.empty(0) if name.endswith(BULKY) else shards.read(name) for name in shards.paths}
     try:
         return SamebitsForCausalLM(config, tensors, hub.read_generation_config(folder), take)
     except BadInput as error:
