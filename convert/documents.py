@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from ..sparse_ops import BadInput
 from ..sparse_ops.errors import about
-from .texts import CHUNK, chat_text, check_unicode, open_text, token_ids
+from .texts import chat_text, check_unicode, open_text, read_pieces, token_ids
 
 CHAT_DATE = datetime(2025, 1, 1)  # for templates that print the date: a file gives the same tokens on every day
 
@@ -74,10 +73,10 @@ def _document(record: Any, tokenizer: Any, first: bool) -> str:
 
 def read_documents(path: Path, tokenizer: Any) -> Iterator[str]:
     """Plain text, in pieces; or, if the name says JSON, its records' texts with a blank line between them."""
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+        yield from read_pieces(path)
+        return
     with open_text(path) as file:
-        if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-            yield from iter(partial(file.read, CHUNK), "")
-            return
         for index, (place, record) in enumerate(_records(path, file)):
             with about(place):
                 text = _document(record, tokenizer, first=index == 0)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -39,9 +40,9 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise BadInput(f"{path} is not UTF-8 text: it has the byte {byte:#04x}; save it as UTF-8") from error
 
 
-def read_text(path: Path) -> str:
+def read_pieces(path: Path) -> Iterator[str]:
     with open_text(path) as file:
-        return file.read()
+        yield from iter(partial(file.read, CHUNK), "")
 
 
 def check_unicode(text: str) -> str:

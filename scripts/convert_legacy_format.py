@@ -7,10 +7,12 @@ from collections.abc import Sequence
 
 from samebits.scripts import convert
 from samebits.scripts.cli import option, run_command
+from samebits.scripts.once import refuse_repeats
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    refuse_repeats(parser)
     convert.add_arguments(parser)
     option(parser, "sparse_strategy", choices=("csr",), default="csr", help="there is only one")
     args = parser.parse_args(argv)

@@ -7,11 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from samebits.scripts.cli import OK, device_option, option, overwrite_option, positive, staged_outputs
-from samebits.scripts.once import refuse_repeats
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    refuse_repeats(parser)
     parser.add_argument("checkpoint", metavar="CKPT")
     option(parser, "prompt", required=True, metavar="TEXT")
     option(parser, "chat", action="store_true", help="send the prompt as a user's turn, through the chat template")

@@ -18,6 +18,7 @@ from samebits.scripts import (
     verify,
 )
 from samebits.scripts.cli import run_command
+from samebits.scripts.once import refuse_repeats
 
 COMMANDS = (compress, convert, export, verify, generate, eval, finetune, bench, inspect_files, selftest, demo)
 
@@ -30,6 +31,7 @@ def make_parser() -> argparse.ArgumentParser:
         own = commands.add_parser(
             command.__name__.rpartition(".")[2].partition("_")[0], help=command.__doc__, description=command.__doc__
         )
+        refuse_repeats(own)
         command.add_arguments(own)
         own.set_defaults(run=command.run)
     return parser

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,7 +19,6 @@ from samebits.scripts.cli import (
     status,
     with_suffix,
 )
-from samebits.scripts.once import refuse_repeats
 
 if TYPE_CHECKING:
     from samebits.sparse_ops.ranks import Ranks
@@ -29,7 +28,6 @@ TEXT_TOKENS = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    refuse_repeats(parser)
     parser.add_argument("checkpoint", metavar="CKPT|MODEL.onnx")
     option(
         parser, "devices", type=lambda x: x.replace(",", " ").split(), help="such as cpu,cuda (default: all present)"
@@ -80,14 +78,8 @@ def print_verdict(verdict: "Verdict") -> None:
         print(f"OK: all {len(verdict.runs)} runs gave the same bytes{split}")
 
 
-def _pieces(path: Path) -> Iterator[str]:
-    from samebits.convert.texts import CHUNK, open_text
-
-    with open_text(path) as file:
-        yield from iter(lambda: file.read(CHUNK), "")
-
-
 def _verdict(args: argparse.Namespace, ranks: "Ranks", say: Callable[[str], None]) -> "Verdict":
+    from samebits.convert.texts import read_pieces
     from samebits.sparse_ops import BadInput
     from samebits.verify import verify_checkpoint
     from samebits.verify.parting import check_reproducers
@@ -106,7 +98,7 @@ def _verdict(args: argparse.Namespace, ranks: "Ranks", say: Callable[[str], None
     ranks.from_first(lambda: args.text and args.text.stat().st_size)  # a wrong path is an error before the long part
     return verify_checkpoint(
         args.checkpoint,
-        prompt=_pieces(args.text) if args.text else args.prompt,
+        prompt=read_pieces(args.text) if args.text else args.prompt,
         tokens=args.tokens or (TEXT_TOKENS if args.text else None),
         seed=args.seed or 0,
         expect=args.expect,

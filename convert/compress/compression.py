@@ -114,6 +114,7 @@ def compress(
     """Writes a checkpoint. Until then its work is in `OUTPUT.partial`, from which the same call goes on."""
     settings, work = settings or Settings(), Workspace(output)
     place, ranks = find_device(device or ("cuda" if torch.cuda.is_available() else "cpu")), join_ranks(PATIENCE)
+    ranks.take(place)
     base = BaseModel.open(base_model)
     _check_request(base, settings, calibration_file, bits)
     blocks, model = settings.chosen_blocks(base.config.num_hidden_layers), FloatModel(base, place)

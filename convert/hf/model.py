@@ -69,8 +69,7 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         for name in ("dtype", "torch_dtype"):
             settle.warn_unless_float32(options.pop(name, None))
         device, ranks = settle.take_device(options), settle.take_ranks(options)
-        if device.type == "cuda" and ranks.size > 1:
-            torch.cuda.set_device(device)  # a group with NCCL alone sends objects through the current one
+        ranks.take(device)
         hub_options = {key: x for key in settle.HUB_OPTIONS if (x := options.pop(key, None)) is not None}
         inside, with_info = options.pop("subfolder", None) or "", options.pop("output_loading_info", False)
         patterns = [str(Path(inside, pattern)) for pattern in (*hub.SMALL_FILES, checkpoint.SHARDS)]

@@ -25,9 +25,10 @@ class Padded(NamedTuple):
 
 def buffer(tensor: Any) -> tuple[int, int]:
     """The address and the length in bytes of a tensor, or a `Padded` one."""
-    if type(tensor) is Padded:
-        (address, length), size = buffer(tensor.tensor), tensor.tensor.itemsize
-        return address - tensor.before * size, length + (tensor.before + tensor.after) * size
+    if type(tensor) is Padded:  # by way of its storage, since the `data_ptr` of an empty tensor is 0
+        values, size = tensor.tensor, tensor.tensor.itemsize
+        first = values.untyped_storage().data_ptr() + int(values.storage_offset()) * size
+        return first - tensor.before * size, buffer(values)[1] + (tensor.before + tensor.after) * size
     assert tensor.is_contiguous()
     if not tensor.is_cpu:
         raise BadInput(f"the native kernels run on the CPU, but a tensor is on {tensor.device}")

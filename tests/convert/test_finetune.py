@@ -37,7 +37,7 @@ def write_text(folder, seed=0):
 @pytest.fixture
 def run(cli, files):
     text = write_text(files.root)
-    return lambda output, *more: cli(
+    return lambda output, *more, text=text: cli(
         "finetune", files.checkpoint, "--text", text, "--output", files.root / output, *more
     )
 
@@ -177,9 +177,9 @@ def test_bad_input(cli, run, files):
     convert(files.base, None, dense := files.root / "dense")
     before = listing(files.root)
     for result, message in [
-        (run("out", "--text", empty), "empty.txt is empty"),
-        (run("out", "--text", short), "has only 3 tokens, and one step takes 257"),
-        (run("out", "--text", files.root / "absent.txt"), "absent.txt"),
+        (run("out", text=empty), "empty.txt is empty"),
+        (run("out", text=short), "has only 3 tokens, and one step takes 257"),
+        (run("out", text=files.root / "absent.txt"), "absent.txt"),
         (run("out", "--learning_rate", "nan"), "learning_rate is nan"),
         (run("out", "--dropout", 1), "dropout probability"),
         (run("out", "--device", "cuda:99"), "cuda:99"),

@@ -24,7 +24,8 @@ WINDOWED, EXPORT, GRAPH = (OLD / x for x in ("checkpoints/mistral-dense-8", "onn
         ["verify", WINDOWED, "--base_model", "a", "--base-model", "b"],
         ["verify", WINDOWED, "--seed", 0, "--prompt", "w1"],
         ["verify", GRAPH, "--seed", 0, "--replay", "a.json"],
-        ["generate", WINDOWED, "--prompt", "w1", "--max_new_tokens", 128, "--max_new_tokens", 2],
+        ["generate", WINDOWED, "--prompt", "w1", "--prompt", "w2"],
+        ["eval", WINDOWED, "--text", "a.txt", "--text", "b.txt"],
     ],
 )
 def test_no_option_is_dropped(cli, words):

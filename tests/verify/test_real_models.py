@@ -11,7 +11,7 @@ from samebits.convert import convert, load
 from samebits.convert.base import BaseModel
 from samebits.convert.conversion import locate_factors
 from samebits.convert.hub import load_tokenizer
-from samebits.convert.texts import read_text
+from samebits.convert.texts import token_ids
 from samebits.verify import get_hash, inputs, verify_checkpoint
 from samebits.verify.quality import agreement, stock_model
 
@@ -53,8 +53,8 @@ def test_smollm_split_over_processes(smollm, ranks):
 
 
 def test_smollm_is_close_to_stock(smollm):
-    text = read_text(SHARED / "data/wiki.test.raw")[:10000]
-    ids, base = inputs.tokenise(smollm / "16", text)[:, :1024], BaseModel.open(SMOLLM)
+    text = (SHARED / "data/wiki.test.raw").read_text(encoding="utf-8")[:10000]
+    ids, base = token_ids(load_tokenizer(smollm / "16"), text, 1024)[None], BaseModel.open(SMOLLM)
     assert ids[0].tolist() == load_tokenizer(SMOLLM)(text).input_ids[:1024]
     wide, narrow = (load(smollm / bits)(ids).logits for bits in ("16", "8"))
     assert agreement(wide, stock_model(base, locate_factors(base, smollm / "factors"))(ids).logits).mean_kl < 5e-5

@@ -7,7 +7,7 @@ from helpers import assert_same, flip_byte
 from safetensors.torch import load_file
 
 from samebits.convert import convert, export_onnx, load
-from samebits.sparse_ops import BadInput, Native, SciPy, instruction_sets, use_backend
+from samebits.sparse_ops import BadInput, Native, Reference, SciPy, instruction_sets, use_backend
 from samebits.sparse_ops.native.assembler import Op
 from samebits.verify import get_hash
 
@@ -125,10 +125,10 @@ def test_the_sources(verify, files):
     assert "not what the sources convert to" in verify(*sources)["problems"][0]
 
 
-def test_logits_that_are_not_finite(verify, files):
-    model = load(files.checkpoint)
-    model.model.layers[0].mlp.up_proj.a.scales.fill_(3e38)
-    model.save_pretrained(files.checkpoint)
+def test_logits_that_are_not_finite(verify, monkeypatch):
+    """No checkpoint that loads is known to give them."""
+    linear = Reference.linear
+    monkeypatch.setattr(Reference, "linear", lambda *arguments: linear(*arguments) * torch.nan)
     assert "NaN or infinity" in verify()["problems"][0]
 
 

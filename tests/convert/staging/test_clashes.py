@@ -35,7 +35,7 @@ def folder(files, monkeypatch):
     [
         (f"{TRAIN} --output out --receipt text.txt", "is an input"),
         (f"{TRAIN} --output out --receipt link.txt", "is an input"),
-        (f"{TRAIN} --text link.txt --output out --receipt base/../text.txt", "is an input"),
+        (f"{TRAIN.replace('text.txt', 'link.txt')} --output out --receipt base/../text.txt", "is an input"),
         (f"{TRAIN} --output alias", "is an input"),
         (f"{TRAIN} --output out --base_model base --receipt base/config.json", "is an input"),
         (f"{GENERATE} --receipt alias/tokenizer.json", "is an input"),
