@@ -55,13 +55,13 @@ def export_hf(
         written: list[list[str]] = []
         size = 0
         for shard in checkpoint.in_shards(_dense_weights(model, dtype)):
-            checkpoint.write_shard(folder / str(len(written)), shard)
+            checkpoint.write_shard(folder / f"model-{len(written) + 1:05}.safetensors", shard)
             written.append(list(shard))
             size += sum(x.nbytes for x in shard.values())
         count = len(written)
         files = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
         for i, name in enumerate(files if count > 1 else ["model.safetensors"]):
-            (folder / str(i)).rename(folder / name)
+            (folder / f"model-{i + 1:05}.safetensors").rename(folder / name)
         if count > 1:
             places = {name: file for file, names in zip(files, written, strict=True) for name in names}
             (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=1))
