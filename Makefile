@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO := build/demo
 BIN := .venv/bin
-NATIVE := sparse_ops/compiler-flags $(wildcard $(foreach core,native general/native,sparse_ops/$(core)/*.cpp sparse_ops/$(core)/*.h))
+NATIVE := $(shell find sparse_ops/csrc -type f)
 
 .PHONY: demo test lint
 

@@ -5,52 +5,20 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from ..sparse_ops import BadInput, SparsifiedLinear
-from ..sparse_ops.errors import about
-from . import artifacts, hub
-from .assemble import named_tensors
-from .base import BaseModel
-from .checkpoint import write_checkpoint
-from .compressed import InModel
-from .config import linear_shapes, tensor_shapes
-from .layers import LayerReport, Progress, convert_layers
-from .legacy import Source, find_factors, short_name
-from .names import refuse_leftovers
+from . import hub
+from .building import LayerReport, Progress, convert_layers
+from .checkpoint import artifacts
+from .checkpoint.assemble import named_tensors
+from .checkpoint.storage import write_checkpoint
+from .sources import open_source
+from .sources.base import BaseModel
+from .sources.factor_files import short_name
+from .sources.factors import with_factors
 from .staging import reading, staged_file, staged_folder
 from .staging.kinds import CHECKPOINT, LAYERS
-
-
-def _check_other_weights(base: BaseModel, whole: InModel, path: str | Path) -> None:
-    """They are taken from the base model. A whole model may have rounded them, but if it was trained they are lost."""
-    shapes = tensor_shapes(base.config)
-    with about(path):
-        refuse_leftovers(whole.readers, shapes)
-    for name in sorted(whole.readers.keys() & shapes.keys()):
-        theirs, ours = whole.readers[name]().to_dense(), base.weight(name, *shapes[name])
-        rounded = (ours.to(dtype).to(theirs.dtype) for dtype in (theirs.dtype, torch.float16, torch.bfloat16))
-        if not any(map(theirs.equal, rounded)):
-            raise BadInput(
-                f"{path}: its {name} is not the base model's. Is it from another model? If it was trained "
-                "after compression, give its save_pretrained folder as --base_model too"
-            )
-
-
-def locate_factors(
-    base: BaseModel, tensors_path: str | Path | None, tensor_type: str | None = None
-) -> dict[str, Source]:
-    if tensors_path is None:
-        if tensor_type is not None:
-            raise BadInput("--tensor_type needs --tensors_path")
-        return {}
-    if tensors_path == "":  # an unset shell variable, which Path would read as "."
-        raise BadInput("the tensors path is empty")
-    factors = find_factors(Path(tensors_path).expanduser(), linear_shapes(base.config), tensor_type)
-    if isinstance(first := next(iter(factors.values())), InModel):
-        _check_other_weights(base, first, tensors_path)
-    return factors
 
 
 def _per_layer_folder(save_per_layer: str | Path, tensors_path: str | Path | None) -> Path:
@@ -65,7 +33,6 @@ def _per_layer_folder(save_per_layer: str | Path, tensors_path: str | Path | Non
 
 def write_conversion(
     base: BaseModel,
-    factors: dict[str, Source],
     bits: int,
     progress: Progress | None,
     folder: Path | None,
@@ -83,7 +50,7 @@ def write_conversion(
             progress(report, total)
 
     def groups() -> Iterator[dict[str, Tensor]]:
-        for name, module in convert_layers(base, factors, bits, note):
+        for name, module in convert_layers(base, bits, note):
             if layers and isinstance(module, SparsifiedLinear):
                 artifacts.save_layer(layers / short_name(name), module)
             if file:
@@ -116,8 +83,7 @@ def convert(
     """Writes a checkpoint folder, a file for each sparse layer, one file for the model, or several of these."""
     if (output, save_per_layer, torch_pt_path) == (None, None, None):
         raise BadInput("there is nothing to write; give --output, --save_per_layer or --torch_pt_path")
-    base = BaseModel.open(base_model)
-    factors = locate_factors(base, tensors_path, tensor_type)
+    base = with_factors(open_source(base_model), tensors_path, tensor_type)
     with reading(base.folder, tensors_path), ExitStack() as outputs:
         folder = layers = file = None
         if output is not None:
@@ -127,4 +93,4 @@ def convert(
             layers = outputs.enter_context(staged_folder(target, overwrite, LAYERS))
         if torch_pt_path is not None:
             file = outputs.enter_context(staged_file(torch_pt_path, overwrite))
-        write_conversion(base, factors, bits, progress, folder, layers, file)
+        write_conversion(base, bits, progress, folder, layers, file)

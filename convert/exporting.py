@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..sparse_ops import BadInput, SparsifiedLinear
-from ..sparse_ops.modules import Embedding, Linear, RMSNorm
-from . import checkpoint, hub
-from .config import stock_config
+from ..sparse_ops.model.modules import Embedding, Linear, RMSNorm
+from . import hub
+from .checkpoint import storage
+from .checkpoint.config import stock_config
 from .hf import SamebitsForCausalLM
-from .legacy import short_name, write_factors
+from .sources.factor_files import short_name, write_factors
 from .staging import reading, staged_folder
 from .staging.kinds import INDEX, LEGACY, STOCK_MODEL
 
@@ -54,8 +55,8 @@ def export_hf(
             tokenizer.save_pretrained(folder)
         written: list[list[str]] = []
         size = 0
-        for shard in checkpoint.in_shards(_dense_weights(model, dtype)):
-            checkpoint.write_shard(folder / f"model-{len(written) + 1:05}.safetensors", shard)
+        for shard in storage.in_shards(_dense_weights(model, dtype)):
+            storage.write_shard(folder / f"model-{len(written) + 1:05}.safetensors", shard)
             written.append(list(shard))
             size += sum(x.nbytes for x in shard.values())
         count = len(written)

@@ -10,22 +10,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig
 
-from ..sparse_ops import DenseLinear, DoubleSparseLegacy, SparsifiedLinear, seeded
-from ..sparse_ops.modules import Embedding, Linear, Matrix, RMSNorm
-from ..sparse_ops.packed import Packed, row_chunks
-from .assemble import tensors_of
-from .config import (
-    SamebitsConfig,
-    block_shapes,
-    from_base_settings,
-    has_bias,
-    linear_shapes,
-    norm_widths,
-    parse_config,
-    rotary,
-)
+from ..sparse_ops import DenseLinear, DoubleSparseLegacy, SparsifiedLinear, formats, seeded
+from ..sparse_ops.formats.packed import row_chunks
+from ..sparse_ops.model.architecture import Architecture
+from ..sparse_ops.model.matrix import Matrix
+from ..sparse_ops.model.modules import Embedding, Linear, RMSNorm
+from .checkpoint.assemble import tensors_of
+from .checkpoint.config import architecture, from_stock, parse_base_config, parse_config
 from .hf import SamebitsForCausalLM
-from .legacy import short_name, write_factors
+from .sources.factor_files import short_name, write_factors
 
 
 def _shape(hidden: int, inner: int, blocks: int, heads: int, kv_heads: int, vocab: int, tied: bool) -> dict[str, Any]:
@@ -78,18 +71,18 @@ def seeded_layer(m: int, n: int, sparsity: float | None, bits: int, seed: str) -
     return SparsifiedLinear.from_legacy(seeded_factors(m, n, sparsity, seed), bits=bits)
 
 
-def _norm_weights(config: SamebitsConfig) -> dict[str, Tensor]:
-    return {name: seeded.uniform((width,), name) * 0.25 + 1 for name, width in norm_widths(config).items()}
+def _norm_weights(model: Architecture) -> dict[str, Tensor]:
+    return {name: seeded.uniform((width,), name) * 0.25 + 1 for name, width in model.norms().items()}
 
 
 def seeded_model(settings: dict[str, Any], sparsity: float | None, bits: int = 16) -> SamebitsForCausalLM:
     """Its blocks hold separate copies of the same matrices, so that a large one is quick to make."""
-    config = parse_config(settings)
-    block = {name: seeded_layer(m, n, sparsity, bits, name) for name, (m, n) in block_shapes(config).items()}
-    table = Matrix(Packed.quantise(_matrix(config.vocab_size, config.hidden_size, "table"), sparse=False, bits=bits))
-    parts: dict[str, torch.nn.Module] = {"model.embed_tokens": Embedding(table), "model.rotary_emb": rotary(config)}
-    parts |= {name: copy.deepcopy(block[name.split(".", 3)[3]]) for name in linear_shapes(config)}
-    parts |= {name: RMSNorm(weight, config.rms_norm_eps) for name, weight in _norm_weights(config).items()}
+    model = architecture(config := parse_config(settings))
+    block = {name: seeded_layer(m, n, sparsity, bits, name) for name, (m, n) in model.blocks[0].shapes.items()}
+    table = Matrix(formats.quantise(_matrix(config.vocab_size, config.hidden_size, "table"), sparse=False, bits=bits))
+    parts: dict[str, torch.nn.Module] = {"model.embed_tokens": Embedding(table), "model.rotary_emb": model.rotary()}
+    parts |= {name: copy.deepcopy(block[name.split(".", 3)[3]]) for name in model.projections()}
+    parts |= {name: RMSNorm(weight, config.rms_norm_eps) for name, weight in _norm_weights(model).items()}
     if not config.tie_word_embeddings:
         parts["lm_head"] = DenseLinear(copy.deepcopy(table))
     return SamebitsForCausalLM(config, tensors_of(parts.items()))
@@ -97,17 +90,16 @@ def seeded_model(settings: dict[str, Any], sparsity: float | None, bits: int = 1
 
 def write_sources(folder: Path, settings: dict[str, Any]) -> tuple[Path, Path]:
     """A stock model, and legacy factors for all its blocks' layers but the last. Returns their folders."""
-    base, factors, config = folder / "base", folder / "factors", from_base_settings(settings)
+    base, factors, model = folder / "base", folder / "factors", architecture(from_stock(parse_base_config(settings)))
     architectures = [f"{settings['model_type'].title()}ForCausalLM"]
     AutoConfig.for_model(**copy.deepcopy(settings), architectures=architectures).save_pretrained(base)
-    weights = {f"{name}.weight": weight for name, weight in _norm_weights(config).items()}
-    for name in ["model.embed_tokens", *([] if config.tie_word_embeddings else ["lm_head"])]:
-        weights[f"{name}.weight"] = _matrix(config.vocab_size, config.hidden_size, name)
-    shapes = linear_shapes(config)
-    for name, (m, n) in shapes.items():
+    weights = {f"{name}.weight": weight for name, weight in _norm_weights(model).items()}
+    weights |= {f"{name}.weight": _matrix(m, n, name) for name, (m, n, _) in model.tables().items()}
+    shapes = model.projections()
+    for name, (m, n, bias) in shapes.items():
         legacy = seeded_factors(m, n, 0.5, name, bits=12)  # few enough bits for the float64 product to be exact
         weights[f"{name}.weight"] = (legacy.a.double() @ legacy.b.double()).float()
-        if has_bias(config, name):
+        if bias:
             weights[f"{name}.bias"] = seeded.uniform((m,), f"{name}.bias")
         if name != next(reversed(shapes)):
             write_factors(factors / short_name(name), legacy.a, legacy.b)

@@ -5,8 +5,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from samebits.scripts import convert
 from samebits.scripts.cli import option, run_command
+from samebits.scripts.commands import convert
 from samebits.scripts.once import refuse_repeats
 
 

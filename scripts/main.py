@@ -4,7 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from samebits.scripts import (
+from samebits.scripts.cli import run_command
+from samebits.scripts.commands import (
     bench,
     compress,
     convert,
@@ -17,7 +18,6 @@ from samebits.scripts import (
     selftest,
     verify,
 )
-from samebits.scripts.cli import run_command
 from samebits.scripts.once import refuse_repeats
 
 COMMANDS = (compress, convert, export, verify, generate, eval, finetune, bench, inspect_files, selftest, demo)

@@ -1,16 +1,15 @@
 """Computing: the arithmetic, the modules and the kernels. Knows no transformers and no files."""
 
-from . import opaque  # noqa: F401  registers the custom operators before torch.compile meets them
-from .backend import use_backend
+from .backends.native import Native, instruction_sets
+from .backends.reference import Reference, SciPy
+from .dispatch import use_backend
+from .engine.sampling import Sampler
 from .errors import BadInput, Damaged
 from .factors import DoubleSparseLegacy
 from .general.layers import cross_entropy
 from .general.optimisers import LAMB, AdamW, clip_grad_norm_
 from .general.randomness import dropout, set_determinism, stable_randn
-from .modules import DenseLinear, SparsifiedLinear
-from .native import Native, instruction_sets
-from .reference import Reference, SciPy
-from .sampling import Sampler
+from .model.modules import DenseLinear, SparsifiedLinear
 
 __all__ = [
     "LAMB",

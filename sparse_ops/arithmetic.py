@@ -144,14 +144,14 @@ def rotary(positions: Tensor, frequencies: Tensor, amplitude: Tensor) -> Tensor:
     turns = (positions.float().unsqueeze(-1) * frequencies).double() * (1 / TURN)
     angle = (turns - turns.round()) * TURN
     square = angle * angle
-    waves = torch.cat([polynomial(square, COS_TERMS), polynomial(square, SIN_TERMS) * angle], -1)
-    return flush(waves.float() * amplitude)
+    cos_sin = torch.cat([polynomial(square, COS_TERMS), polynomial(square, SIN_TERMS) * angle], -1)
+    return flush(cos_sin.float() * amplitude)
 
 
-def rotate(x: Tensor, waves: Tensor) -> Tensor:
+def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
     """Applies `rotary`'s result to every head of x [..., heads * head_dim]."""
-    first, second = x.unflatten(-1, (-1, waves.shape[-1])).chunk(2, -1)
-    cos, sin = waves.unsqueeze(-2).chunk(2, -1)
+    first, second = x.unflatten(-1, (-1, cos_sin.shape[-1])).chunk(2, -1)
+    cos, sin = cos_sin.unsqueeze(-2).chunk(2, -1)
     return flush(torch.cat([first * cos - second * sin, second * cos + first * sin], -1)).flatten(-2)
 
 

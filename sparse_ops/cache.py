@@ -1,97 +1,171 @@
-"""The quantised key and value cache, in the layout that the kernels read (see `Head` in native/kernels.h)."""
+"""The quantised key and value cache: pages that sequences take and give back, laid out as the kernels read them."""
 
-from typing import Any, Protocol
+import heapq
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .arithmetic import MAX_KEYS, Quantised
-from .backend import Value, ops
 from .errors import BadInput
 
-KEY_BLOCK = 32
+PAGE = 32  # slots; a slot holds one token's keys and values
+HEADER = 3  # columns of `Slots.table` before the pages
 
 
-class Cache(Protocol):
-    def attend(self, layer: int, q: Value, k: Value, v: Value, mask: Value) -> Value:
-        """Adds k and v, and attends over all that the layer then holds."""
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+@dataclass(eq=False)
+class CachedSequence:
+    """A new one joins a cache at its first step, and leaves it when it is truncated to 0."""
+
+    length: int = 0
+    pages: list[int] = field(default_factory=list)
+    layers: tuple[int, ...] = ()  # those that hold all its tokens
+    cache: "KVCache | None" = None
+
+
+class Span(NamedTuple):
+    """A sequence's part in one step."""
+
+    new: int  # its last tokens, which the step holds
+    length: int  # with them
+    pages: Sequence[int]
 
 
 class KVCache:
-    """Each key and value is quantised once, to int16 and a scale. `reserve` before a step; add to `length` after."""
+    """Each key and value is quantised once, to int16 and a scale. `Head` in csrc/kernels.h has the layout."""
 
-    def __init__(self, layers: int, kv_heads: int, head_dim: int, device: torch.device | str) -> None:
+    def __init__(self, layers: int, kv_heads: int, head_dim: int, device: torch.device | str, pages: int = 0) -> None:
         self.head_dim, self.padded_dim, self.kv_heads = head_dim, -(-head_dim // 16) * 16, kv_heads
-        self.length = 0
-        self.filled: tuple[int, ...] = ()  # the layers that hold all `length` tokens
-        self.integers = torch.zeros(layers, 0, kv_heads, 2, 0, dtype=torch.int16, device=device)
-        self.scales = torch.zeros(layers, 0, kv_heads, 2, 0, dtype=torch.float32, device=device)
+        shape = (layers, kv_heads, 2)
+        self.integers = torch.zeros(*shape, pages * PAGE * self.padded_dim, dtype=torch.int16, device=device)
+        self.scales = torch.zeros(*shape, pages * PAGE, dtype=torch.float32, device=device)
+        self.capacity = pages * PAGE
+        self._free = list(range(pages))  # a heap, so that a lone sequence's pages follow one another
+        self._users: Counter[int] = Counter()
 
-    @property
-    def batch(self) -> int:
-        return self.scales.shape[1]
+    def fork(self, sequence: CachedSequence) -> CachedSequence:
+        """A copy. The two share their pages until one of them writes."""
+        self._users.update(pages := sequence.pages[: pages_for(sequence.length)])
+        return replace(sequence, pages=pages)
 
-    @property
-    def capacity(self) -> int:
-        return self.scales.shape[-1]
+    def truncate(self, sequence: CachedSequence, length: int) -> None:
+        sequence.length = max(0, min(length, sequence.length))
+        while len(sequence.pages) > pages_for(sequence.length):
+            self._users[page := sequence.pages.pop()] -= 1
+            if not self._users[page]:
+                heapq.heappush(self._free, page)
 
-    def reserve(self, batch: int, tokens: int) -> None:
-        """Makes room for `tokens` more. It grows by a quarter, so copying stays linear in the context."""
-        if batch != self.batch:
-            if self.length:
-                raise BadInput(f"the cache holds {self.batch} sequences, but the input has {batch}")
-            empty = (len(self.scales), batch, self.kv_heads, 2, 0)
-            self.integers, self.scales = self.integers.new_zeros(empty), self.scales.new_zeros(empty)
-        needed = self.length + tokens
-        if needed > MAX_KEYS:
+    def reserve(self, counts: Mapping[CachedSequence, int], layers: tuple[int, ...]) -> "Slots":
+        """Makes room in `layers` for so many more tokens of each sequence. Add to the lengths after the step."""
+        for sequence, count in counts.items():
+            self._check(sequence, count, layers)
+        shared = [x for x in counts if x.length % PAGE and self._users[x.pages[x.length // PAGE]] > 1]
+        missing = {x: pages_for(x.length + count) - len(x.pages) for x, count in counts.items()}
+        self._grow(len(shared) + sum(max(0, pages) for pages in missing.values()) - len(self._free), len(counts))
+        for sequence in shared:
+            self._copy_page(sequence, sequence.length // PAGE)
+        for sequence, pages in missing.items():
+            sequence.pages += [self._take() for _ in range(pages)]
+            sequence.layers, sequence.cache = layers, self
+        return Slots(self, [Span(count, x.length + count, x.pages) for x, count in counts.items()])
+
+    def _check(self, sequence: CachedSequence, count: int, layers: tuple[int, ...]) -> None:
+        """A step may run fewer layers than the last, if it exits early, but never more."""
+        if (needed := sequence.length + count) > MAX_KEYS:
             raise BadInput(f"{needed} tokens are more than the limit of {MAX_KEYS}")
-        if needed > self.capacity:
-            wanted = min(max(needed, self.capacity + max(self.capacity // 4, 2 * KEY_BLOCK)), MAX_KEYS)
-            extra = -(-wanted // KEY_BLOCK) * KEY_BLOCK - self.capacity
-            self.integers = pad(self.integers, (0, extra * self.padded_dim))
-            self.scales = pad(self.scales, (0, extra))
-
-    def claim(self, layers: tuple[int, ...]) -> None:
-        """The next step extends these layers: fewer than the last, if it exits early, but never more."""
-        if layers == self.filled:
-            return
-        if max(layers, default=0) >= len(self.scales):
+        if sequence.pages and sequence.cache is not self:
+            raise BadInput("a sequence belongs to another cache")
+        if max(layers, default=0) >= self.scales.shape[0]:
             raise BadInput(f"the cache has {len(self.scales)} layers, but the model uses layer {max(layers)}")
-        is_shared = len(set(layers)) < len(layers)
-        if self.length and is_shared:
+        if sequence.length and len(set(layers)) < len(layers):
             raise BadInput("two blocks use the same layer of the cache; pass use_cache=False")
-        if self.length and not set(layers) <= set(self.filled):
-            raise BadInput(f"the cache was filled by only {len(self.filled)} of the {len(layers)} blocks that now run")
-        self.filled = () if is_shared else layers
+        if sequence.length and layers != sequence.layers and not set(layers) <= set(sequence.layers):
+            filled = len(sequence.layers)
+            raise BadInput(f"the cache was filled by only {filled} of the {len(layers)} blocks that now run")
 
-    def select(self, sequences: Any) -> None:
-        """By any index of the batch."""
-        sequences = torch.arange(self.batch)[sequences.cpu() if isinstance(sequences, Tensor) else sequences]
-        sequences = sequences.view(-1).to(self.scales.device)
-        self.integers, self.scales = self.integers[:, sequences].contiguous(), self.scales[:, sequences].contiguous()
+    def _grow(self, lacking: int, sequences: int) -> None:
+        """By a quarter at least, so that copying stays linear in the context."""
+        if lacking > 0:
+            held = self.capacity // PAGE
+            extra = max(lacking, held // 4, 2 * sequences)
+            self.integers = pad(self.integers, (0, extra * PAGE * self.padded_dim))
+            self.scales, self.capacity = pad(self.scales, (0, extra * PAGE)), (held + extra) * PAGE
+            self._free += range(held, held + extra)
 
-    def attend(self, layer: int, q: Value, k: Value, v: Value, mask: Value) -> Value:
-        return ops(q).attend_cached(q, k, v, mask, self, layer)
+    def _take(self) -> int:
+        self._users[page := heapq.heappop(self._free)] = 1
+        return page
 
-    def _places(self, first: int, last: int) -> tuple[Tensor, Tensor]:
-        """Where [token, dim] lies in a head's keys and in its values."""
-        token = torch.arange(first, last, device=self.scales.device)[:, None]
-        dim = torch.arange(self.head_dim, device=self.scales.device)
-        block, within = token // KEY_BLOCK, token % KEY_BLOCK
-        keys = (block * self.padded_dim + dim // 2 * 2) * KEY_BLOCK + within * 2 + dim % 2
-        return keys, (token // 2 * self.padded_dim + dim) * 2 + token % 2
+    def _copy_page(self, sequence: CachedSequence, index: int) -> None:
+        if self._users[old := sequence.pages[index]] > 1:
+            self._users[old] -= 1
+            sequence.pages[index] = new = self._take()
+            for stored in (self.integers, self.scales):
+                by_page = stored.unflatten(3, (self.capacity // PAGE, -1))
+                by_page[:, :, :, new] = by_page[:, :, :, old]
 
-    def write(self, layer: int, k: Quantised, v: Quantised) -> None:
-        """Stores [batch, kv_heads, tokens, dim] after `length`."""
-        last = self.length + k.integers.shape[2]
-        for side, (new, places) in enumerate(zip((k, v), self._places(self.length, last), strict=True)):
-            self.integers[layer, :, :, side][..., places] = new.integers
-            self.scales[layer, :, :, side, self.length : last] = new.scale[..., 0]
+    def _places(self, pages: Sequence[int], first: int, last: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """The slots of a sequence's tokens, and where [token, dim] lies in a head's keys and in its values."""
+        token, dim = (torch.arange(*x, device=self.scales.device) for x in ((first, last), (self.head_dim,)))
+        page, within = token.new_tensor(pages)[token // PAGE, None], token[:, None] % PAGE
+        keys = (page * self.padded_dim + dim // 2 * 2) * PAGE + within * 2 + dim % 2
+        slots = page * PAGE + within
+        return slots[:, 0], (keys, (slots // 2 * self.padded_dim + dim) * 2 + slots % 2)
 
-    def read(self, layer: int, tokens: int) -> tuple[Quantised, Quantised]:
-        k, v = (
-            Quantised(self.integers[layer, :, :, side][..., places], self.scales[layer, :, :, side, :tokens, None])
-            for side, places in enumerate(self._places(0, tokens))
-        )
-        return k, v
+    def write(self, layer: int, span: Span, k: Quantised, v: Quantised) -> None:
+        """Each is [kv_heads, new tokens, dim]."""
+        slots, places = self._places(span.pages, span.length - span.new, span.length)
+        for side, new in enumerate((k, v)):
+            self.integers[layer, :, side][:, places[side]] = new.integers
+            self.scales[layer, :, side][:, slots] = new.scale[..., 0]
+
+    def read(self, layer: int, pages: Sequence[int], length: int) -> list[Quantised]:
+        """A sequence's keys and its values, each [kv_heads, length, dim]."""
+        slots, places = self._places(pages, 0, length)
+        integers, scales = self.integers[layer], self.scales[layer]
+        return [Quantised(integers[:, side][:, places[side]], scales[:, side][:, slots, None]) for side in range(2)]
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Where in a cache a step's tokens go. They come sequence by sequence."""
+
+    cache: KVCache
+    spans: list[Span]
+    regular: bool = False  # the spans are alike, and take the cache's pages in turn
+
+    @cached_property
+    def keys(self) -> int:
+        return max(span.length for span in self.spans)
+
+    @cached_property
+    def table(self) -> array:
+        """int64, with a row for each sequence: its first token in the step, `new`, `length`, and its pages."""
+        rows, first, width = array("q"), 0, pages_for(self.keys)
+        for new, length, pages in self.spans:
+            rows.extend((first, new, length, *pages[:width], *[0] * (width - len(pages))))
+            first += new
+        return rows
+
+    def parts(self, most: int) -> Iterator[tuple[slice, slice, "Slots"]]:
+        """Steps of at most so many tokens that do the same in turn. Each has its tokens and its sequences."""
+        spans: list[Span] = []
+        start = end = 0
+        for index, (left, length, pages) in enumerate(self.spans):
+            while left:
+                taken = min(left, start + most - end)
+                left, end = left - taken, end + taken
+                spans.append(Span(taken, length - left, pages))
+                if end == start + most or (not left and index == len(self.spans) - 1):
+                    yield slice(start, end), slice(index + 1 - len(spans), index + 1), Slots(self.cache, spans)
+                    spans, start = [], end

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import arithmetic
 from .errors import BadInput
-from .packed import CHUNK, check_finite, row_chunks
+from .formats.packed import CHUNK, check_finite, row_chunks
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from samebits.convert.synthetic import SHAPES
+from samebits.sparse_ops import Native
+from samebits.sparse_ops.backends.table import BACKENDS
+from samebits.verify.runtime import open_session, run_session
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
@@ -62,3 +65,13 @@ def torchrun(ranks, *arguments):
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "samebits.scripts.main"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.check_output([*launch, *map(str, arguments)], text=True, timeout=600, env=environment)
+
+
+def general_backends(device):
+    """Each with a number of threads."""
+    listed = [(entry.make(), 1) for entry in BACKENDS if entry.general and entry.runs_on(device)]
+    return listed + [(Native(), 3)] * (device == "cpu")
+
+
+def in_runtime(path, feeds, optimised=True):
+    return list(run_session(open_session(Path(path), optimised), feeds))

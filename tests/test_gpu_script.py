@@ -59,4 +59,6 @@ def test_an_interrupted_run_is_summed_up(run):
 
 def test_the_files_that_it_names_exist():
     names = re.findall(r"\$here/(\S+)", (ROOT / ".ci/gpu").read_text())
-    assert {"test_models.py", "time_selection.py"} <= set(names) <= set(os.listdir(ROOT / "tests/sparse_ops/gpu"))
+    assert (
+        {"test_models.py", "time_selection.py"} <= set(names) <= set(os.listdir(ROOT / "tests/sparse_ops/backends/gpu"))
+    )

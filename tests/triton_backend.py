@@ -15,7 +15,7 @@ with mock.patch.dict(os.environ, TRITON_INTERPRET=str(int(DEVICE == "cpu"))):
     import triton
 
     triton.knobs.runtime.interpret = DEVICE == "cpu"
-    from samebits.sparse_ops.gpu.eager import Triton
+    from samebits.sparse_ops.backends.gpu.eager import Triton
     from samebits.verify.selftest import moved
 
 

@@ -10,11 +10,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..convert.onnx.guards import Shapes
-from ..convert.onnx.importing import Input, OnnxModule
+from ..convert.onnx.importer.guards import Shapes
+from ..convert.onnx.importer.importing import Input, OnnxModule
 from ..convert.onnx.operators.table import cast
 from ..sparse_ops import BadInput, seeded, stable_randn
-from ..sparse_ops.modules import Embedding
+from ..sparse_ops.model.modules import Embedding
 from .inputs import SEEDED_TOKENS
 
 RESHAPES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers import Cache
 from transformers.utils import ModelOutput
 
+from ..convert.checkpoint.shares import module_digests
 from ..convert.digest import lines_digest, map_digest, tensor_digest
-from ..convert.shares import module_digests
-from .leaves import added_attributes, cache_states
+from .guard.leaves import added_attributes, cache_states
 
 
 def get_hash(value: Any) -> str:

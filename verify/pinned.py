@@ -7,6 +7,7 @@ PINNED = {
     "dense product": "564e3727d2eb3e3ffc26d531d3fd8061157d5ce157b65f5a598dea9f6f319e1d",
     "dense product, 8 bits": "c31b6b00d8629f524d9487fe00221cb44b9028996459cab4e83d4313734dfc68",
     "norm": "9b989cecead3b20309983b1446ac70f8ab2ff08209fb7cbce75585cfd70dd179",
+    "norm of each head": "a5868bb4554226d9d568159e09d33a0510f6481258cad73c96b06bceabeaac01",
     "rotary": "c3f9cf52cf293ccc7967c495c70920fb139cdd45cdc89a3fe6fc41f7a634a70d",
     "rotate": "fa87ea679f0d9c2bcdfa3805d0ce3f85daf101800268990b1296d6878a08999c",
     "gate": "3ef4d2966bd188c56eb2b7a58ed3f8f43eca92f7d925cc98ddb80b7e9dffb75e",

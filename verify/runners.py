@@ -1,8 +1,8 @@
-"""The independent ways to compute one model's logits."""
+"""The independent ways to compute one model's outputs."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,23 +11,25 @@ import torch
 from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
-from ..sparse_ops import BadInput, Native, Reference, SciPy, instruction_sets, use_backend
-from ..sparse_ops.backend import Backend, gpu_backend
+from ..sparse_ops import BadInput, use_backend
+from ..sparse_ops.backends.table import BACKENDS, REFERENCE, Entry, fastest
 from ..sparse_ops.devices import devices_present, find_device, gpu_problem, has_kernels
-from ..sparse_ops.ranks import Ranks
-from .tracing import Trace, tracing
+from ..sparse_ops.dispatch import Backend
+from ..sparse_ops.parallel.ranks import Ranks
+from .guard.tracing import Trace, tracing
 
 DECODED_TOKENS = 16
 
-Run = Callable[[Tensor], tuple[Tensor, str]]  # token ids to logits, and the kernel that made them
+Outputs = tuple[Tensor, ...]
+Inputs = Any  # a checkpoint's token ids, or a graph's tensors by name
 
 
 @dataclass(frozen=True)
 class Runner:
     name: str
     device: str
-    run: Run
-    trace: Callable[[Tensor], Trace]  # the same run again, with every module's output
+    run: Callable[[Inputs], tuple[Outputs, str]]  # it also says which kernels ran
+    trace: Callable[[Inputs], Trace] = lambda inputs: {}  # the same run again, with what each part gave
 
 
 @contextmanager
@@ -64,88 +66,72 @@ def steps(ids: Tensor, cached: bool) -> list[Tensor]:
     return list(ids.split([ids.shape[1] - decoded, *[1] * decoded], 1))
 
 
-def model_logits(model: SamebitsForCausalLM, backend: Backend, ids: Tensor, cached: bool = False) -> Tensor:
-    ids = ids.to(model.device)
-    with use_backend(backend):
-        if not cached:
-            return model(ids, use_cache=False).logits.cpu()
-        store = model.new_cache()
-        return torch.cat([model(step, cache=store).logits for step in steps(ids, cached)], 1).cpu()
-
-
-def _native(model: SamebitsForCausalLM, isa: str | None, ids: Tensor, cached: bool = False) -> tuple[Tensor, str]:
-    native = Native(isa)
-    logits = model_logits(model, native, ids, cached)
-    return logits, f"{native.isa} ×{torch.get_num_threads()}: {', '.join(native.kernels_used)}"
-
-
-def _by_module(model: SamebitsForCausalLM, ids: Tensor) -> tuple[Tensor, str]:
-    with threads(1), model.model.register_forward_hook(lambda *_: None):
-        return _native(model, None, ids)
-
-
 @contextmanager
-def visiting(model: SamebitsForCausalLM, device: str) -> Iterator[SamebitsForCausalLM]:
+def visiting(model: Any, device: str) -> Iterator[None]:
     home = model.device
     try:
-        yield model.to(device)
+        model.to(device)
+        yield
     finally:
         model.to(home)
 
 
-def _reference(model: SamebitsForCausalLM, ids: Tensor) -> tuple[Tensor, str]:
-    return model_logits(model, Reference(), ids), "float64 torch.matmul"
+def backend_runner(
+    entry: Entry,
+    device: str,
+    compute: Callable[[Inputs], Outputs],
+    watch: Callable[[Callable[[], Any]], Trace],
+    thread_count: int | None = None,
+) -> Runner:
+    """`watch` makes a call, and gives what the model's parts gave meanwhile."""
+
+    def run(inputs: Inputs) -> tuple[Outputs, str]:
+        with use_backend(backend := entry.make()), threads(thread_count or torch.get_num_threads()):
+            return compute(inputs), backend.describe(device)
+
+    return Runner(entry.name, device, run, lambda inputs: watch(partial(run, inputs)))
 
 
-def fast_backend(device: str) -> tuple[Any, str]:
-    """A new one, so that it has used no kernels yet, and what it runs on."""
-    if device == "cpu":
-        return (native := Native()), f"{native.isa} ×{torch.get_num_threads()}"
-    return type(gpu_backend(torch.device(device)))(), torch.cuda.get_device_name(device)
+def _logits(model: SamebitsForCausalLM, ids: Tensor, cached: bool) -> Tensor:
+    options = {"cache": model.new_cache()} if cached else {"use_cache": False}
+    return torch.cat([model(step, **options).logits for step in steps(ids.to(model.device), cached)], 1).cpu()
 
 
-def _triton(model: SamebitsForCausalLM, ids: Tensor, cached: bool = False) -> tuple[Tensor, str]:
-    backend, name = fast_backend(str(model.device))
-    return model_logits(model, backend, ids, cached), f"{name}: {', '.join(backend.kernels_used)}"
+def model_logits(model: SamebitsForCausalLM, backend: Backend, ids: Tensor, cached: bool = False) -> Tensor:
+    with use_backend(backend):
+        return _logits(model, ids, cached)
 
 
-def _runner(name: str, device: str, model: SamebitsForCausalLM, logits: Run) -> Runner:
-    def run(ids: Tensor) -> tuple[Tensor, str]:
-        with visiting(model, device):
-            return logits(ids)
+def model_runner(
+    model: SamebitsForCausalLM,
+    entry: Entry = REFERENCE,
+    device: str = "cpu",
+    cached: bool = False,
+    hooked: bool = False,
+) -> Runner:
+    def compute(ids: Tensor) -> Outputs:
+        with visiting(model, device), model.model.register_forward_hook(lambda *_: None) if hooked else nullcontext():
+            return (_logits(model, ids, cached),)
 
-    def trace(ids: Tensor) -> Trace:
+    def watch(call: Callable[[], Any]) -> Trace:
         with tracing(model, keep=Tensor.cpu) as calls:
-            run(ids)
+            call()
         by_module: dict[str, list[Tensor]] = {}
-        for call, output in calls.items():
-            by_module.setdefault(call.partition("#")[0], []).append(output)
+        for name, output in calls.items():
+            by_module.setdefault(name.partition("#")[0], []).append(output)
         return {module: {"": torch.cat(outputs, 1)} for module, outputs in by_module.items()}
 
-    return Runner(name, device, run, trace)
+    return backend_runner(entry, device, compute, watch, thread_count=1 if hooked else None)
 
 
-def reference_runner(model: SamebitsForCausalLM, device: str = "cpu", name: str = "dense reference") -> Runner:
-    return _runner(name, device, model, partial(_reference, model))
-
-
-def _kernel_runs(model: SamebitsForCausalLM, device: str) -> dict[str, Run]:
-    if not has_kernels(device):
-        return {}
-    if device != "cpu":
-        return {"Triton": partial(_triton, model), "Triton, cached decoding": partial(_triton, model, cached=True)}
-    ours = instruction_sets()
-    everywhere = model.ranks.from_each(lambda: ours)  # the ranks must make the same runs
-    shared = [isa for isa in everywhere[0] if all(isa in theirs for theirs in everywhere)]
-    return {f"native {isa}": partial(_native, model, isa) for isa in shared} | {
-        "native, cached decoding": partial(_native, model, None, cached=True),
-        "native, module by module": partial(_by_module, model),
-        "SciPy CSR": lambda ids: (model_logits(model, SciPy(), ids), "int64 csr_array"),
-    }
-
-
-def torch_runners(model: SamebitsForCausalLM, devices: Sequence[str]) -> Iterator[Runner]:
-    """On each device the dense reference, and then the kernels."""
+def model_runners(model: SamebitsForCausalLM, devices: Sequence[str]) -> Iterator[Runner]:
+    """On each device every back end, and then the fastest in its other modes. The ranks must make the same runs."""
     for device in devices:
-        yield reference_runner(model, device)
-        yield from (_runner(name, device, model, run) for name, run in _kernel_runs(model, device).items())
+        present = {entry.name: entry for entry in BACKENDS if entry.runs_on(device)}
+        names = list(present)
+        first, *others = model.ranks.from_each(names.copy)
+        yield from (model_runner(model, present[name], device) for name in first if all(name in x for x in others))
+        if (fast := fastest(device)).runs_on(device):
+            yield model_runner(model, fast._replace(name=f"{fast.name}, cached decoding"), device, cached=True)
+        if device == "cpu":
+            yield model_runner(model, fast._replace(name=f"{fast.name}, module by module"), device, hooked=True)

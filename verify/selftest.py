@@ -1,9 +1,8 @@
 """Seeded operations and a small model, against pinned hashes, on every back end present."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -12,17 +11,19 @@ from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
 from ..convert.onnx import export_onnx
-from ..convert.rope import make_rotary
 from ..convert.synthetic import SHAPES, seeded_model
-from ..sparse_ops import BadInput, Native, Reference, Sampler, SciPy, instruction_sets, seeded
-from ..sparse_ops.backend import Backend
-from ..sparse_ops.devices import devices_present, has_kernels
-from ..sparse_ops.packed import Packed
+from ..sparse_ops import BadInput, Sampler, formats, seeded
+from ..sparse_ops.backends.table import BACKENDS, TRITON, repeats_reference
+from ..sparse_ops.batch import Batch
+from ..sparse_ops.devices import devices_present
+from ..sparse_ops.dispatch import Backend
+from ..sparse_ops.formats.packed import Packed
+from ..sparse_ops.model.rope import make_rotary
 from .hashes import get_hash
 from .inputs import seeded_ids
-from .onnx_runners import onnx_runners
 from .pinned import PINNED
-from .runners import fast_backend, torch_runners
+from .runners import model_runners
+from .runtime import export_runners
 
 Calls = list[tuple[str, tuple[Any, ...]]]  # each a back end's method and its arguments
 
@@ -52,21 +53,23 @@ def _activations(*shape: int) -> Tensor:
 def _linear(sparse: bool, bits: int) -> Calls:
     weight = seeded.uniform((101, 777), "weight", 0.3 if sparse else 1.0)
     weight[5] = 0
-    matrix, bias = Packed.quantise(weight, sparse, bits), seeded.uniform((101,), "bias")
+    matrix, bias = formats.quantise(weight, sparse, bits), seeded.uniform((101,), "bias")
     return [("linear", (_activations(tokens, 777), matrix, bias if tokens == 5 else None)) for tokens in (1, 5, 70)]
 
 
 def _attention() -> Calls:
     mask = (torch.arange(70) >= torch.tensor([[0], [37]])) & (torch.arange(70) != 50)
     k, v = seeded.uniform((2, 70, 80), "k") * 4, _activations(2, 70, 80)
-    return [("attend", (seeded.uniform((2, queries, 240), "q") * 4, k, v, mask, 40)) for queries in (1, 70)]
+    return [
+        ("attend", (seeded.uniform((2, queries, 240), "q") * 4, k, v, Batch(None, mask), 0, 40)) for queries in (1, 70)
+    ]
 
 
 def operation_cases() -> dict[str, Calls]:
     x, other = _activations(2, 7, 520), seeded.uniform((2, 7, 520), "other")
     yarn = {"rope_type": "yarn", "rope_theta": 5e5, "factor": 4.0, "original_max_position_embeddings": 4096}
     rotary = make_rotary(yarn, 52, 16384)
-    tables = [Packed.quantise(seeded.uniform((9, 520), "table"), False, bits) for bits in (16, 8)]
+    tables = [formats.quantise(seeded.uniform((9, 520), "table"), False, bits) for bits in (16, 8)]
     return {
         "embed": [("embed", (seeded.integers((2, 7), 9, "ids"), table)) for table in tables],
         "sparse product": _linear(True, 16),
@@ -74,6 +77,7 @@ def operation_cases() -> dict[str, Calls]:
         "dense product": _linear(False, 16),
         "dense product, 8 bits": _linear(False, 8),
         "norm": [("rms_norm", (x, other[0, 0], torch.tensor([1e-5])))],
+        "norm of each head": [("head_norm", (x, other[0, 0, :52], torch.tensor([1e-5])))],
         "rotary": [("rotary", (seeded.integers((2, 7), 2**17, "places"), rotary.frequencies, rotary.amplitude))],
         "rotate": [("rotate", (x, other[..., :52]))],
         "gate": [("gate", (x, other))],
@@ -83,6 +87,8 @@ def operation_cases() -> dict[str, Calls]:
 
 
 def moved(x: Any, device: str) -> Any:
+    if isinstance(x, Batch):
+        return Batch(*(moved(field, device) for field in x))
     return x.to(device) if isinstance(x, Tensor | Packed) else x
 
 
@@ -99,26 +105,20 @@ def _interpreter() -> Backend | None:
     if os.environ.get("TRITON_INTERPRET", "").lower() not in ("1", "true", "on", "yes", "y"):
         return None
     try:
-        from ..sparse_ops.gpu.eager import Triton
+        return TRITON.make()
     except ModuleNotFoundError as error:
         raise BadInput(f"TRITON_INTERPRET is set, but {error.name} is not installed") from error
-    return Triton()
 
 
 def run_selftest() -> Iterator[Check]:
     interpreter = _interpreter()
     devices = ["cpu"] if interpreter else devices_present()
-    backends: dict[str, Callable[[Calls], str]] = {
-        f"dense reference on {device}": partial(hash_calls, backend=Reference(), device=device) for device in devices
-    }
-    backends |= {f"native {isa}": partial(hash_calls, backend=Native(isa)) for isa in instruction_sets()}
-    backends["SciPy CSR"] = partial(hash_calls, backend=SciPy())
-    gpus = filter(has_kernels, devices[1:])
-    backends |= {f"Triton on {x}": partial(hash_calls, backend=fast_backend(x)[0], device=x) for x in gpus}
-    if interpreter:
-        backends["Triton's interpreter"] = partial(hash_calls, backend=interpreter)
+    backends = {f"{x.name} on {place}": (x.make(), place) for place in devices for x in BACKENDS if x.runs_on(place)}
+    backends |= {"Triton's interpreter": (interpreter, "cpu")} if interpreter else {}
     for case, calls in operation_cases().items():
-        yield from (Check(case, name, run(calls)) for name, run in backends.items())
+        for name, (backend, device) in backends.items():
+            if not repeats_reference(backend, calls[0][0]):
+                yield Check(case, name, hash_calls(calls, backend, device))
 
     sampler, logits = Sampler(temperature=0.8, top_k=200, top_p=0.95, seed=1), seeded.uniform((1000,), "logits") * 4
     yield Check("sampling", "sampler", get_hash([sampler(logits, step) for step in range(32)]))
@@ -126,6 +126,6 @@ def run_selftest() -> Iterator[Check]:
     model = small_model()
     yield Check("model weights", "conversion", get_hash(model))
     with TemporaryDirectory(prefix="samebits-") as folder:
-        for runner in (*torch_runners(model, devices), *onnx_runners(model, export_onnx(model, folder))):
-            logits, _ = runner.run(seeded_ids(model.config.vocab_size))
+        for runner in (*model_runners(model, devices), *export_runners(export_onnx(model, folder), model)):
+            (logits,), _ = runner.run(seeded_ids(model.config.vocab_size))
             yield Check("model logits", f"{runner.name} on {runner.device}", get_hash(logits))

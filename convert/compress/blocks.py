@@ -1,16 +1,16 @@
 """Stock transformers' blocks in float32, one at a time."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.llama.modeling_llama import LlamaRMSNorm, LlamaRotaryEmbedding
 
-from ..base import EMBEDDING, HEAD, BaseModel
-from ..config import family, stock_config
+from ..checkpoint.config import stock_config
+from ..sources.base import EMBEDDING, HEAD, BaseModel
+from ..sources.stock import stock_skeleton
 from .floats import product
 
 BATCH_TOKENS = 2048
@@ -30,7 +30,8 @@ class FloatModel:
     def __init__(self, base: BaseModel, device: torch.device) -> None:
         self.base, self.device, self.config = base, device, stock_config(base.config)
         self.config._attn_implementation = "sdpa"  # which is causal when it is given no mask
-        self.rotary = LlamaRotaryEmbedding(self.config).to(device)
+        self.skeleton = stock_skeleton(self.config).model
+        self.rotary = self.skeleton.rotary_emb.to(device)
 
     def _weight(self, name: str, *shape: int) -> Tensor:
         return self.base.weight(name, *shape).to(self.device, torch.float32)
@@ -41,10 +42,8 @@ class FloatModel:
         return [table[batch].to(self.device, torch.float32) for batch in batches(ids)]
 
     def block(self, index: int) -> nn.Module:
-        kind = family(self.base.config)
-        layer = getattr(import_module(f"transformers.models.{kind}.modeling_{kind}"), f"{kind.title()}DecoderLayer")
         with torch.device("meta"):
-            block = layer(self.config, index)
+            block = type(self.skeleton.layers[index])(self.config, index)
         weights = {name: self._weight(f"model.layers.{index}.{name}", *x.shape) for name, x in block.named_parameters()}
         block.load_state_dict(weights, assign=True)
         for module in block.modules():
@@ -55,7 +54,7 @@ class FloatModel:
     def head(self) -> nn.Module:
         """The last norm and `lm_head`."""
         vocabulary, width = self.config.vocab_size, self.config.hidden_size
-        norm, linear = LlamaRMSNorm(width, self.config.rms_norm_eps), FloatLinear(width, vocabulary, False, "meta")
+        norm, linear = copy.deepcopy(self.skeleton.norm), FloatLinear(width, vocabulary, False, "meta")
         norm.weight = nn.Parameter(self._weight("model.norm.weight", width))
         linear.weight = nn.Parameter(
             self._weight(EMBEDDING if self.config.tie_word_embeddings else HEAD, vocabulary, width)

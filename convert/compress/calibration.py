@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ...sparse_ops import BadInput, Sampler, seeded
-from ..base import BaseModel
-from ..documents import file_ids
 from ..hf import build_model
 from ..hub import load_tokenizer
+from ..sources.base import BaseModel
+from ..text.documents import file_ids
 from .settings import Settings
 
 BATCH = 32
@@ -29,7 +29,7 @@ def from_file(base: BaseModel, path: Path, settings: Settings) -> Tensor:
 
 def self_written(base: BaseModel, settings: Settings, advance: Callable[[float], None]) -> Tensor:
     """Each sample starts with a random token. The exact 8-bit model writes the rest, so any machine gets the same."""
-    model, start = build_model(base, None, bits=8), base.config.bos_token_id
+    model, start = build_model(base, bits=8), base.config.bos_token_id
     start = start if start is not None and 0 <= start < base.config.vocab_size else None  # some configs say -1 for none
     samples = seeded.integers((settings.samples, settings.context), base.config.vocab_size, settings.seed)
     if start is not None:

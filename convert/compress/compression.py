@@ -16,13 +16,15 @@ from torch import Tensor
 
 from ...sparse_ops import BadInput
 from ...sparse_ops.devices import find_device
-from ...sparse_ops.ranks import Ranks, join_ranks
-from ..base import BaseModel
-from ..config import block_shapes, check_context
-from ..conversion import locate_factors, write_conversion
+from ...sparse_ops.parallel.ranks import Ranks, join_ranks
+from ..building import Progress
+from ..checkpoint.config import check_context
+from ..conversion import write_conversion
 from ..digest import tensor_digest
 from ..hub import read_tokenizer
-from ..layers import Progress
+from ..sources import open_source
+from ..sources.base import BaseModel
+from ..sources.factors import with_factors
 from ..staging import reading, staged_folder
 from ..staging.kinds import CHECKPOINT, LEGACY, Kind
 from . import calibration
@@ -61,7 +63,7 @@ def _job(base: BaseModel, settings: Settings, ids: Tensor | None) -> dict[str, A
 
 def _plan(model: FloatModel, settings: Settings, ids: Tensor, work: Workspace, ranks: Ranks, phases: Phases) -> Plan:
     blocks = settings.chosen_blocks(model.config.num_hidden_layers)
-    block = block_shapes(model.base.config)
+    block = model.base.architecture.blocks[0].shapes
     shapes = {f"model.layers.{index}.{name}": shape for index in blocks for name, shape in block.items()}
     if settings.published:
         return even_plan(shapes, 1 - settings.sparsity)
@@ -91,7 +93,9 @@ def _fit_blocks(fitter: Fitter, blocks: list[int], ids: Tensor, work: Workspace,
             ranks.from_first(partial(work.write_block, index, factors))
             fitted += 1
         elif index in blocks:
-            install(block, ranks.from_first(partial(work.read_block, index, block_shapes(model.base.config))))
+            install(
+                block, ranks.from_first(partial(work.read_block, index, model.base.architecture.blocks[index].shapes))
+            )
         if index < remaining[-1]:
             streams = Streams([model.run(block, x) for x in streams.ours], [model.run(dense, x) for x in streams.dense])
     phases(phase, 1)
@@ -115,7 +119,7 @@ def compress(
     settings, work = settings or Settings(), Workspace(output)
     place, ranks = find_device(device or ("cuda" if torch.cuda.is_available() else "cpu")), join_ranks(PATIENCE)
     ranks.take(place)
-    base = BaseModel.open(base_model)
+    base = open_source(base_model)
     _check_request(base, settings, calibration_file, bits)
     blocks, model = settings.chosen_blocks(base.config.num_hidden_layers), FloatModel(base, place)
     with reading(base.folder, calibration_file), ExitStack() as held, ExitStack() as outputs:
@@ -134,7 +138,7 @@ def compress(
         def finish() -> None:
             if LEGACY in staged:
                 shutil.copytree(work.factors, staged[LEGACY], ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
-            write_conversion(base, locate_factors(base, work.factors), bits, progress, staged[CHECKPOINT])
+            write_conversion(with_factors(base, work.factors), bits, progress, staged[CHECKPOINT])
             outputs.close()
             work.clear(overwrite)
 

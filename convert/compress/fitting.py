@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...sparse_ops import BadInput
-from ...sparse_ops.ranks import Ranks
+from ...sparse_ops.parallel.ranks import Ranks
 from .blocks import FloatModel
 from .factorise import OURS, PUBLISHED, factorise
 from .floats import product

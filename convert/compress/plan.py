@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..base import BaseModel
+from ..sources.base import BaseModel
 from .floats import product
 
 # Measured on SmolLM2-135M: a layer's weighted squared error falls by e^-7.2 for each unit of density, and is

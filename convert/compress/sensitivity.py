@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from ..config import block_shapes
 from ..pickles import write_pickle
 from .blocks import FloatModel, batches, watching
 
@@ -29,7 +28,7 @@ def second_moments(
 
     The blocks' inputs wait on disk, so that memory does not grow with their number.
     """
-    shapes, depth = block_shapes(model.base.config), model.config.num_hidden_layers
+    shapes, depth = model.base.architecture.blocks[0].shapes, model.config.num_hidden_layers
     found: dict[str, Tensor] = {}
     work = 3 * depth - 2 * min(blocks)  # a backward pass costs two forward ones
     with TemporaryDirectory(dir=scratch) as folder:

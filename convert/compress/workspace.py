@@ -10,8 +10,8 @@ from tempfile import mkdtemp
 from typing import Any
 
 from ...sparse_ops import BadInput
-from ..legacy import read_factors, write_factors
 from ..pickles import read_pickle, write_pickle
+from ..sources.factor_files import read_factors, write_factors
 from ..staging.claims import claim
 from ..staging.inputs import is_input
 from ..staging.kinds import CHECKPOINT

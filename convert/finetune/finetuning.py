@@ -12,17 +12,17 @@ from ...sparse_ops import BadInput, arithmetic
 from ...sparse_ops.devices import find_device
 from ...sparse_ops.errors import about
 from ...sparse_ops.general.kernels import check_subnormals
-from ..assemble import named_tensors
-from ..base import BaseModel
-from ..checkpoint import write_checkpoint
+from ..checkpoint.assemble import named_tensors
+from ..checkpoint.config import check_context
+from ..checkpoint.storage import write_checkpoint
 from ..compress.workspace import Workspace
-from ..config import check_context
 from ..digest import tensor_digest, tensors_digest
-from ..documents import file_ids
 from ..hf import SamebitsForCausalLM, build_model, load_model
 from ..hub import load_tokenizer
+from ..sources import open_source
 from ..staging import reading, staged_folder
 from ..staging.kinds import CHECKPOINT, TUNED_MODEL
+from ..text.documents import file_ids
 from .receipt import NAME, TrainingReceipt
 from .settings import Settings
 from .trainer import Trainer
@@ -43,11 +43,11 @@ def _token_ids(tokenizer: Any, text: Path, model: SamebitsForCausalLM, settings:
 
 def _teacher(base_model: str | Path, student: SamebitsForCausalLM, settings: Settings) -> SamebitsForCausalLM:
     """Converted, so that its probabilities are exact too."""
-    base = BaseModel.open(base_model)
+    base = open_source(base_model)
     if base.config.vocab_size != student.config.vocab_size:
         raise BadInput(f"{base_model} has another vocabulary than the checkpoint")
     check_context(base.config, settings.context)
-    return build_model(base, None)
+    return build_model(base)
 
 
 def _resume(work: Workspace, trainer: Trainer, record: TrainingReceipt) -> None:

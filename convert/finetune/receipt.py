@@ -1,19 +1,15 @@
 """The record of a fine-tuning, from which anyone can repeat it and find the first step that differs."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from ...sparse_ops import BadInput
 from ...sparse_ops.errors import about
-from ...sparse_ops.general import arithmetic
-from ..records import check_fields, read_record
-from ..versions import read_versions
+from ..receipts import TRAINING, check_fields, read_receipt, write_receipt
 from .settings import Settings
 
 NAME = "finetune.json"
-VERSIONS = {"finetune_version": 1, "general_arithmetic_version": arithmetic.VERSION}
 HASHES = {"model_hash": str, "text_hash": str, "teacher_hash": str | None, "output_hash": str}
 # Spelled out, so that a setting that is added later is not asked of older receipts.
 SETTINGS = dict.fromkeys(("steps", "seed", "batch", "context"), int) | {"optimizer": str}
@@ -37,7 +33,7 @@ class TrainingReceipt:
     def job(self) -> dict[str, Any]:
         """All that the result depends on."""
         sources = {"model": self.model_hash, "text": self.text_hash, "base model": self.teacher_hash}
-        return sources | asdict(self.settings) | VERSIONS
+        return sources | asdict(self.settings) | TRAINING.versions
 
     def check_against(self, claimed: Self) -> None:
         """As far as this run has come."""
@@ -50,16 +46,11 @@ class TrainingReceipt:
             raise Differs(f"the result differs: the receipt has {claimed.output_hash}")
 
     def write(self, path: Path) -> None:
-        path.write_text(json.dumps(VERSIONS | asdict(self), indent=1) + "\n", encoding="utf-8")
+        write_receipt(path, TRAINING, asdict(self))
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
-        content = read_record(Path(path))
-        if "finetune_version" not in content:
-            raise BadInput(f"{path} is not the receipt of a fine-tuning")
-        with about(path):
-            read_versions(content, VERSIONS)
-        content = {key: value for key, value in content.items() if key not in VERSIONS}
+        content = read_receipt(Path(path), TRAINING)
         with about(f"{path} is not a whole receipt"):
             check_fields(content, HASHES | {"settings": dict, "steps": list})
             check_fields(content["settings"], SETTINGS | RATES, "its 'settings'")

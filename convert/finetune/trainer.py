@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ...sparse_ops import BadInput, seeded, use_backend
+from ...sparse_ops.backends.training import Training
+from ...sparse_ops.batch import Batch
 from ...sparse_ops.general import layers
 from ...sparse_ops.general.optimisers import LAMB, clip_grad_norm_, norm
-from ...sparse_ops.general.training import Training
-from ...sparse_ops.modules import Matrix
-from ..assemble import named_tensors
+from ...sparse_ops.model.matrix import Matrix
+from ..checkpoint.assemble import named_tensors
 from ..hf import SamebitsForCausalLM
 from .settings import OPTIMIZERS, Settings
 
@@ -26,7 +27,7 @@ def training_backend(model: SamebitsForCausalLM, device: torch.device) -> Traini
 def training_logits(model: SamebitsForCausalLM, backend: Training, ids: Tensor) -> Tensor:
     """From the same decoder that inference runs."""
     with use_backend(backend):
-        return model.lm_head(model.model(ids, torch.arange(ids.shape[1])[None], torch.ones_like(ids), None)).x
+        return model.lm_head(model.model(ids, Batch(torch.arange(ids.shape[1])[None]))).x
 
 
 def batch_for(step: int, ids: Tensor, settings: Settings) -> Tensor:

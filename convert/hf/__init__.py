@@ -2,7 +2,7 @@
 
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ..config import SamebitsConfig
+from ..checkpoint.config import SamebitsConfig
 from .loading import build_model, load, load_model, patch_model
 from .model import SamebitsForCausalLM
 

@@ -9,9 +9,8 @@ from transformers.cache_utils import DynamicLayer
 
 from ...sparse_ops import BadInput
 from ...sparse_ops.arithmetic import BLOCK_NORM, TINY
-from ...sparse_ops.backend import ops
-from ...sparse_ops.cache import KVCache
-from ...sparse_ops.watched import ReadOnly
+from ...sparse_ops.cache import CachedSequence, KVCache
+from ...sparse_ops.model.watched import ReadOnly
 
 
 class _LayerView(DynamicLayer):
@@ -19,12 +18,15 @@ class _LayerView(DynamicLayer):
 
     is_initialized = True
 
-    def __init__(self, store: KVCache, index: int) -> None:
-        self.store, self.index = store, index
+    def __init__(self, store: KVCache, sequences: list[CachedSequence], index: int) -> None:
+        self.store, self.sequences, self.index = store, sequences, index
 
     def _floats(self, side: int) -> Tensor:
-        integers, scale = self.store.read(self.index, self.get_seq_length())[side]
-        return ReadOnly.of(integers * scale)
+        store, length = self.store, self.get_seq_length()
+        floats = store.scales.new_empty(len(self.sequences), store.kv_heads, length, store.head_dim)
+        for row, sequence in zip(floats, self.sequences, strict=True):
+            torch.mul(*store.read(self.index, sequence.pages, length)[side], out=row)
+        return ReadOnly.of(floats)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
         raise BadInput("only a samebits model can change a layer of its quantised cache; start with a DynamicCache")
@@ -38,7 +40,7 @@ class _LayerView(DynamicLayer):
         return self.store.scales.device
 
     def get_seq_length(self) -> int:
-        return self.store.length if self.index in self.store.filled else 0
+        return next((x.length for x in self.sequences if self.index in x.layers), 0)
 
 
 class QuantisedCache(DynamicCache):
@@ -46,36 +48,49 @@ class QuantisedCache(DynamicCache):
 
     def __init__(self, layers: int, kv_heads: int, head_dim: int, device: torch.device) -> None:
         self.store = KVCache(layers, kv_heads, head_dim, device)
-        Cache.__init__(self, layers=[_LayerView(self.store, index) for index in range(layers)])
+        self.sequences: list[CachedSequence] = []  # one for each row, all of one length
+        Cache.__init__(self, layers=[_LayerView(self.store, self.sequences, index) for index in range(layers)])
         self._views = list(self.layers)
 
-    def store_for(self, head_dim: int, kv_heads: int) -> KVCache:
-        if (self.store.head_dim, self.store.kv_heads) != (head_dim, kv_heads):
+    def sequences_for(self, rows: int, kv_heads: int, head_dim: int) -> list[CachedSequence]:
+        if (self.store.kv_heads, self.store.head_dim) != (kv_heads, head_dim):
             raise BadInput("the cache was made by a model of another shape")
         if self.layers != self._views:
             raise BadInput("the layers of the quantised cache were replaced; start with a DynamicCache")
-        return self.store
+        if rows != len(self.sequences):
+            if self.get_seq_length():
+                raise BadInput(f"the cache holds {len(self.sequences)} sequences, but the input has {rows}")
+            self._replace([CachedSequence() for _ in range(rows)])
+        return self.sequences
+
+    def _replace(self, sequences: list[CachedSequence]) -> None:
+        self.reset()
+        self.sequences[:] = sequences
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return super().get_seq_length(layer_idx) if layer_idx else self.store.length  # even if block 0 was removed
+        if layer_idx:
+            return super().get_seq_length(layer_idx)
+        return self.sequences[0].length if self.sequences else 0  # even if block 0 was removed
 
     def reset(self) -> None:
-        self.store.length = 0
+        for sequence in self.sequences:
+            self.store.truncate(sequence, 0)
 
     def crop(self, tokens: int) -> None:
         """Removes `-tokens` tokens, or keeps the first `tokens`."""
-        length, tokens = self.store.length, int(tokens)
-        self.store.length = min(tokens, length) if tokens > 0 else max(length + tokens, 0)
+        for sequence in self.sequences:
+            self.store.truncate(sequence, int(tokens) if tokens > 0 else sequence.length + int(tokens))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if self.store.length:
-            self.store.select(indices)
+        if self.get_seq_length():
+            rows = torch.arange(len(self.sequences))[indices.cpu() if isinstance(indices, Tensor) else indices]
+            self._replace([self.store.fork(self.sequences[row]) for row in rows.view(-1).tolist()])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(self.store.batch).repeat_interleave(repeats))
+        self.batch_select_indices(torch.arange(len(self.sequences)).repeat_interleave(repeats))
 
 
 def _holds_rounded(cache: Any) -> bool:
@@ -109,16 +124,17 @@ class FloatCache:
                 "the cache holds rounded keys and values from the default cache, and rounding them again would "
                 "change the bits; copy that cache with copy.deepcopy, or start with a DynamicCache"
             )
-        self.cache, self.head_dim = cache, head_dim
+        self.cache, self.head_dim, self.past = cache, head_dim, past
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    def extended(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        keys = self.past + k.shape[1]
         k, v = (x.unflatten(2, (-1, self.head_dim)).transpose(1, 2) for x in (k, v))
         try:
             held = self.cache.update(k, v, layer)
         except (IndexError, RuntimeError) as error:
             raise BadInput(f"the cache is too small, or of another shape or type than the model's: {error}") from error
-        spare = held[0].shape[2] - mask.shape[1]
+        spare = held[0].shape[2] - keys
         if held[0].dtype != torch.float32 or spare < 0 or (spare and isinstance(self.cache, DynamicCache)):
-            raise BadInput(f"each layer of the cache must keep just the {mask.shape[1]} tokens so far, in float32")
-        k, v = (x[:, :, : mask.shape[1]].transpose(1, 2).flatten(2) for x in held)
-        return ops(q).attend(q, k, v, mask, self.head_dim)
+            raise BadInput(f"each layer of the cache must keep just the {keys} tokens so far, in float32")
+        k, v = (x[:, :, :keys].transpose(1, 2).flatten(2) for x in held)
+        return k, v

@@ -9,32 +9,20 @@ from transformers import Cache, DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ...sparse_ops import BadInput
-from ...sparse_ops.decoder import Decoder
-from ...sparse_ops.modules import Embedding, Linear, Weighted
-from ...sparse_ops.ranks import Ranks
-from ...sparse_ops.split import SplitMatrix
-from ...sparse_ops.stepper import Stack, Stepper, kept
-from ..config import SamebitsConfig, head_shape
+from ...sparse_ops.batch import Batch, sequence_lengths
+from ...sparse_ops.cache import CachedSequence
+from ...sparse_ops.engine.stepper import Stack, Stepper
+from ...sparse_ops.model.architecture import Architecture
+from ...sparse_ops.model.decoder import Decoder
+from ...sparse_ops.model.modules import Embedding, Linear, Weighted
+from ...sparse_ops.parallel.ranks import Ranks
+from ...sparse_ops.parallel.split import SplitMatrix
+from ..checkpoint.config import SamebitsConfig
 from . import inputs
 from .caches import FloatCache, QuantisedCache
-from .packing import PackedAttention
 
 # transformers renamed it within version 5.
 CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
-
-
-def _is_the_decoders_own(arguments: tuple[Any, ...]) -> bool:
-    """Whether they are (tokens, positions, mask, cache), and not transformers' (ids, mask, positions, cache)."""
-    if len(arguments) < 4:
-        return False
-    _, second, third, cache = arguments[:4]
-    if isinstance(cache, Cache) or second is None or third is None:
-        return False
-    if len(arguments) > 4:
-        return isinstance(arguments[4], bool)
-    if cache is not None or not isinstance(second, Tensor):
-        return True
-    return bool((third == 1).all() or (second > 1).any())  # which of the two can be the mask
 
 
 def _selected(states: list[Tensor], wanted: Any) -> tuple[Tensor | None, ...]:
@@ -64,11 +52,11 @@ def count_parameters(model: nn.Module, only_trainable: bool, exclude_embeddings:
 
 
 class SamebitsModel(Decoder):
-    def __init__(self, config: SamebitsConfig, parts: Decoder) -> None:
+    def __init__(self, config: SamebitsConfig, architecture: Architecture, parts: Decoder) -> None:
         super().__init__(parts.embed_tokens, parts.rotary_emb, list(parts.layers), parts.norm)  # type: ignore[arg-type]
         self.config, self.vocab_size, self.padding_idx = config, config.vocab_size, config.pad_token_id
         self.ranks = next((x.split.ranks for x in self.modules() if isinstance(x, SplitMatrix)), Ranks())
-        self.blocks, (self.head_dim, self.kv_heads) = len(self.layers), head_shape(config)  # as the cache has them
+        self.architecture = architecture
         self._stepper = Stepper()
 
     @property
@@ -92,7 +80,8 @@ class SamebitsModel(Decoder):
         return count_parameters(self, only_trainable, exclude_embeddings)
 
     def new_cache(self, layers: int | None = None) -> QuantisedCache:
-        return QuantisedCache(layers or self.config.num_hidden_layers, self.kv_heads, self.head_dim, self.device)
+        heads = self.architecture.kv_heads, self.architecture.head_dim
+        return QuantisedCache(layers or self.config.num_hidden_layers, *heads, self.device)
 
     def of_first_rank(self, *values: Any) -> Sequence[Any]:
         if self.ranks.size == 1:
@@ -100,8 +89,8 @@ class SamebitsModel(Decoder):
         return list(self.ranks.first_inputs(dict(enumerate(values)), self.device).values())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        if not kwargs and _is_the_decoders_own(args):
-            return super().forward(*args)
+        if args[1:] and isinstance(args[1], Batch):
+            return super().forward(*args, **kwargs)
         return self._as_transformers(*args, **kwargs)
 
     def _as_transformers(
@@ -134,7 +123,7 @@ def answer(
 
     `given` is input_ids, attention_mask, position_ids and inputs_embeds.
     """
-    config, device, head_dim = decoder.config, decoder.device, decoder.head_dim
+    config, device, model = decoder.config, decoder.device, decoder.architecture
     ids, given_mask, given_positions, embeds = given
     inputs.check_options(options, config, decoder.training)
     inputs.check_tensors(
@@ -148,25 +137,25 @@ def answer(
 
     past = 0 if cache is None else int(cache.get_seq_length())
     mask = inputs.mask_of(given_mask, tokens, past)
-    positions = inputs.positions_of(given_positions, mask, past)
+    positions = inputs.positions_of(given_positions, mask, tokens, past)
     may_be_packed = given_positions is not None and given_mask is None and cache is None  # transformers' rule
     starts = inputs.packed_starts(positions) if may_be_packed else None
     inputs.check_boundaries(options, starts, tokens)
-    inputs.check_window(config, mask, starts)
+    inputs.check_window(config, past + tokens.shape[1], mask, starts)
 
     stack, keep = Stack(decoder, head, vars(config)["num_hidden_layers"]), inputs.keep_of(logits_to_keep, tokens)
     wanted = inputs.setting("output_hidden_states", options, config)
     states: list[Tensor] | None = [] if wanted else None
-    needs_scratch = cache is None and starts is None and not torch.compiler.is_compiling()
-    ours = decoder.new_cache(decoder.blocks) if needs_scratch else cache
-    if isinstance(ours, QuantisedCache):
-        output = stepper(stack, tokens, positions, mask, ours.store_for(head_dim, decoder.kv_heads), keep, states)
+    if isinstance(cache, QuantisedCache):
+        counts = dict.fromkeys(cache.sequences_for(len(tokens), model.kv_heads, model.head_dim), tokens.shape[1])
+        output = stepper(stack, tokens, Batch(positions, mask), cache.store, counts, keep, states)
+    elif cache is None and not torch.compiler.is_compiling():  # a scratch cache lets the step run as one call
+        lengths = [tokens.shape[1]] * len(tokens) if starts is None else sequence_lengths(starts)
+        counts, store = {CachedSequence(): x for x in lengths}, decoder.new_cache(len(model.blocks)).store
+        output = stepper(stack, tokens, Batch(positions, mask), store, counts, keep, states)
     else:
-        held: Any = None if starts is None else PackedAttention(starts, head_dim)
-        held = held if cache is None else FloatCache(cache, head_dim, past)
-        output = stack.finish(
-            kept(stack.hidden(tokens, positions, mask, held, embedded=ids is None, states=states), keep)
-        )
+        held = None if cache is None else FloatCache(cache, model.head_dim, past).extended
+        output = stack.run(tokens, Batch(positions, mask, starts=starts, past=held), keep, states)
     fields: dict[str, Any] = {CACHE: cache}
     if states is not None:
         normed = states.pop()

@@ -1,14 +1,14 @@
 """The arguments of a transformers call, as the decoder takes them. Each is used or refused."""
 
-from itertools import pairwise
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...sparse_ops import BadInput
-from ..config import SamebitsConfig, check_context, context_limit, family
-from .packing import sequence_bounds, sequence_starts
+from ...sparse_ops.batch import sequence_lengths
+from ..checkpoint.config import SamebitsConfig, check_context, context_limit, has_field
 
 LOSS_OPTIONS = ("num_items_in_batch", "ignore_index", "shift_labels")
 # What tokenizers, collators and `generate` pass along, and transformers' own Llama does not read either.
@@ -41,7 +41,7 @@ def check_options(options: dict[str, Any], config: SamebitsConfig, training: boo
         raise BadInput("is_causal=False is unsupported: the kernels' attention is always causal")
     if training and config.attention_dropout:
         raise BadInput("attention_dropout is unsupported in training mode; call model.eval()")
-    if vars(config).get("sliding_window") is not None and family(config) != "llama":  # a Llama ignores it
+    if vars(config).get("sliding_window") is not None and has_field(config, "sliding_window"):
         raise BadInput("the config's sliding_window was set, but no kernel has one; leave it as it was converted")
     for name, value in options.items():
         if name not in KNOWN and value is not None and value is not False:
@@ -71,11 +71,11 @@ def tokens_of(input_ids: Tensor | None, inputs_embeds: Tensor | None, config: Sa
     return tokens
 
 
-def mask_of(mask: Tensor | None, tokens: Tensor, past: int) -> Tensor:
+def mask_of(mask: Tensor | None, tokens: Tensor, past: int) -> Tensor | None:
     """int64 [batch, past + length], zero at padding. As in transformers, any other value is a real token."""
     batch, keys = tokens.shape[0], past + tokens.shape[1]
     if mask is None:
-        return torch.ones(batch, keys, dtype=torch.int64, device=tokens.device)
+        return None
     if mask.shape != (batch, keys):
         if mask.ndim != 2 or mask.shape[0] != batch or mask.shape[1] < keys:
             raise BadInput(f"attention_mask has shape {list(mask.shape)}; it must be [{batch}, {keys}]")
@@ -83,11 +83,13 @@ def mask_of(mask: Tensor | None, tokens: Tensor, past: int) -> Tensor:
     return mask if mask.dtype == torch.int64 else mask.bool().long()
 
 
-def positions_of(positions: Tensor | None, mask: Tensor, past: int) -> Tensor:
+def positions_of(positions: Tensor | None, mask: Tensor | None, tokens: Tensor, past: int) -> Tensor:
     """int64 [batch, length]."""
-    if positions is None:  # counted over real tokens, so that padding changes no bit
-        return (mask.bool().cumsum(1)[:, past:] - 1).clamp(min=0)
-    batch, length = mask.shape[0], mask.shape[1] - past
+    batch, length = tokens.shape[:2]
+    if positions is None:
+        if mask is not None:  # counted over real tokens, so that padding changes no bit
+            return (mask.bool().cumsum(1)[:, past:] - 1).clamp(min=0)
+        return torch.arange(past, past + length, device=tokens.device).expand(batch, length)
     if positions.shape != (batch, length):
         if positions.shape not in ((length,), (1, length)):
             raise BadInput(f"position_ids has shape {list(positions.shape)}; it must be [{batch}, {length}]")
@@ -108,8 +110,8 @@ def keep_of(logits_to_keep: Any, tokens: Tensor) -> slice | Tensor:
 
 
 def packed_starts(positions: Tensor) -> Tensor | None:
-    """Where each sequence starts, if a row may hold more than one."""
-    starts = sequence_starts(positions)
+    """Where each sequence starts, if a row may hold more than one. As in transformers, any step but +1 does."""
+    starts = positions.diff(prepend=positions[:, :1]) != 1
     return starts if torch.compiler.is_compiling() or starts[:, 1:].any() else None
 
 
@@ -118,22 +120,25 @@ def check_boundaries(options: dict[str, Any], starts: Tensor | None, tokens: Ten
     for name in BOUNDARIES:
         if (given := options.get(name)) is None:
             continue
-        rows = list(range(0, tokens.shape[:2].numel() + 1, tokens.shape[1]))
-        stated = given.tolist() if name != "seq_idx" else sequence_bounds(given.diff(prepend=given[:, :1] - 1) != 0)
-        if stated != (rows if starts is None else sequence_bounds(starts)):
+        lengths = [tokens.shape[1]] * len(tokens) if starts is None else sequence_lengths(starts)
+        if name == "seq_idx":
+            agrees = sequence_lengths(given.diff(prepend=given[:, :1] - 1) != 0) == lengths
+        else:
+            agrees = given.tolist() == [0, *accumulate(lengths)]
+        if not agrees:
             raise BadInput(
                 f"{name} does not describe the sequences that would run; for a packed batch, give position_ids "
                 "that start again, use_cache=False, and no attention_mask"
             )
 
 
-def check_window(config: SamebitsConfig, mask: Tensor, starts: Tensor | None) -> None:
+def check_window(config: SamebitsConfig, keys: int, mask: Tensor | None, starts: Tensor | None) -> None:
     """A sliding window hides nothing as long as each sequence fits, from its first real token to its last."""
-    if (limit := context_limit(config)) is None or mask.shape[1] <= limit:
+    if (limit := context_limit(config)) is None or keys <= limit:
         return
     if starts is not None:
-        check_context(config, max(last - first for first, last in pairwise(sequence_bounds(starts))))
-    else:
+        keys = max(sequence_lengths(starts))
+    elif mask is not None:
         real = mask != 0
-        within = (real.cumsum(1) > 0) & (real.flip(1).cumsum(1) > 0).flip(1)
-        check_context(config, int(within.sum(1).max()))
+        keys = int(((real.cumsum(1) > 0) & (real.flip(1).cumsum(1) > 0).flip(1)).sum(1).max())
+    check_context(config, keys)

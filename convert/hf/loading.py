@@ -1,5 +1,6 @@
 """The two ways to get an exact model: from files that samebits wrote, or from a Llama in memory."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +9,16 @@ import torch
 from ...sparse_ops import BadInput
 from ...sparse_ops.devices import find_device
 from ...sparse_ops.errors import about
-from ...sparse_ops.ranks import join_ranks
-from .. import artifacts
-from ..assemble import tensors_of
-from ..base import BaseModel
-from ..checkpoint import stored_config
-from ..conversion import locate_factors
+from ...sparse_ops.parallel.ranks import join_ranks
+from ..building import convert_layers
+from ..checkpoint import artifacts
+from ..checkpoint.assemble import tensors_of
+from ..checkpoint.storage import stored_config
 from ..hub import parse_generation_config
-from ..layers import convert_layers
-from ..legacy import layer_name
+from ..sources.base import BaseModel
+from ..sources.factor_files import layer_name
+from ..sources.factors import with_factors
+from ..sources.floats import from_memory
 from .model import SamebitsForCausalLM
 from .options import warn_unless_float32
 
@@ -73,8 +75,8 @@ def load_model(
     return model
 
 
-def build_model(base: BaseModel, tensors_path: str | Path | None, bits: int = 16) -> SamebitsForCausalLM:
-    tensors = tensors_of(convert_layers(base, locate_factors(base, tensors_path), bits))
+def build_model(base: BaseModel, bits: int | Mapping[str, int] = 16) -> SamebitsForCausalLM:
+    tensors = tensors_of(convert_layers(base, bits))
     return SamebitsForCausalLM(base.config, tensors, base.generation_config)
 
 
@@ -83,6 +85,6 @@ def patch_model(model: Any, tensors_path: str | Path | None = None, bits: int = 
 
     On an error the model is left as it was.
     """
-    exact = build_model(BaseModel.of(model), tensors_path, bits).to(model.device)
+    exact = build_model(with_factors(from_memory(model), tensors_path), bits).to(model.device)
     model.__class__, model.__dict__ = type(exact), exact.__dict__
     return model

@@ -1,6 +1,8 @@
 """The transformers face of an exact model."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,17 @@ from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin,
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ...sparse_ops import BadInput, Damaged, DenseLinear
-from ...sparse_ops.exact import Exact
-from ...sparse_ops.modules import Embedding
-from ...sparse_ops.ranks import Ranks
-from ...sparse_ops.stepper import Stepper
-from .. import checkpoint, hub
-from ..assemble import TakeMatrix, assemble, named_tensors, take_matrix
-from ..config import SamebitsConfig
-from ..shares import read_share
+from ...sparse_ops.batch import Batch
+from ...sparse_ops.cache import CachedSequence, KVCache
+from ...sparse_ops.engine.stepper import Stack, Stepper
+from ...sparse_ops.model.exact import Exact
+from ...sparse_ops.model.modules import Embedding
+from ...sparse_ops.parallel.ranks import Ranks
+from .. import hub
+from ..checkpoint import storage
+from ..checkpoint.assemble import TakeMatrix, assemble, named_tensors, take_matrix
+from ..checkpoint.config import SamebitsConfig, architecture, check_context
+from ..checkpoint.shares import read_share
 from ..staging import staged_folder
 from ..staging.kinds import SAVED_MODEL
 from . import options as settle
@@ -47,8 +52,8 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
             raise BadInput("a samebits model cannot start from a config alone; use load(checkpoint)")
         config._attn_implementation = "eager"
         super().__init__(config)
-        decoder, head = assemble(config, tensors, take)
-        self.model, self.lm_head = SamebitsModel(config, decoder), head
+        decoder, head = assemble(layout := architecture(config), tensors, take)
+        self.model, self.lm_head = SamebitsModel(config, layout, decoder), head
         self.ranks: Ranks = self.model.ranks
         self.vocab_size = config.vocab_size
         self._stepper = Stepper()
@@ -72,13 +77,13 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         ranks.take(device)
         hub_options = {key: x for key in settle.HUB_OPTIONS if (x := options.pop(key, None)) is not None}
         inside, with_info = options.pop("subfolder", None) or "", options.pop("output_loading_info", False)
-        patterns = [str(Path(inside, pattern)) for pattern in (*hub.SMALL_FILES, checkpoint.SHARDS)]
+        patterns = [str(Path(inside, pattern)) for pattern in (*hub.SMALL_FILES, storage.SHARDS)]
         folder = ranks.together(partial(hub.resolve, pretrained_model_name_or_path, patterns, **hub_options)) / inside
-        stored = ranks.together(partial(checkpoint.read_config, folder))
+        stored = ranks.together(partial(storage.read_config, folder))
         generation = ranks.from_first(partial(hub.read_generation_config, folder))
         config, generation = settle.take_configs(options, stored, generation)
         settle.finish_loading(options)
-        tensors, take = read_share(folder, ranks) if ranks.size > 1 else (checkpoint.read_tensors(folder), take_matrix)
+        tensors, take = read_share(folder, ranks) if ranks.size > 1 else (storage.read_tensors(folder), take_matrix)
         config.name_or_path, config.dtype = str(pretrained_model_name_or_path), torch.float32
         try:
             model = ranks.together(partial(cls, config, tensors, generation, take))
@@ -104,9 +109,9 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         if is_main_process:
             tensors = named_tensors(self)
             # A model with foreign modules in it, or with a changed config, would not load again.
-            assemble(checkpoint.stored_config(self.config.to_dict()), dict(tensors))
+            assemble(architecture(storage.stored_config(self.config.to_dict())), dict(tensors))
             with staged_folder(save_directory, True, SAVED_MODEL) as folder:
-                checkpoint.write_checkpoint(folder, self.config, self.generation_config, [tensors], {})
+                storage.write_checkpoint(folder, self.config, self.generation_config, [tensors], {})
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         probe = fn(torch.zeros(1, dtype=torch.float32, device=self.device))
@@ -126,6 +131,24 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
 
     def new_cache(self) -> QuantisedCache:
         return self.model.new_cache()
+
+    def step(self, cache: KVCache, tokens: Mapping[CachedSequence, Sequence[int]], every: bool = False) -> list[Tensor]:
+        """Adds any number of tokens to each sequence, in one pass with no padding.
+
+        It gives each sequence's logits [tokens, vocabulary]: for its last token, or for `every` new one.
+        """
+        counts = {sequence: len(ids) for sequence, ids in tokens.items()}
+        if not counts or not all(counts.values()):
+            raise BadInput("a step needs a sequence, and at least one token for each")
+        check_context(self.config, max(sequence.length + count for sequence, count in counts.items()))
+        places = [
+            place for sequence, count in counts.items() for place in range(sequence.length, sequence.length + count)
+        ]
+        ids, positions = torch.tensor([[[*chain(*tokens.values())]], [places]], device=self.device)
+        keep = slice(None) if every or len(places) == len(counts) else torch.tensor([*counts.values()]).cumsum(0) - 1
+        stack = Stack(self.model, self.lm_head, self.config.num_hidden_layers)
+        logits = self._stepper(stack, ids, Batch(positions), cache, counts, keep)[0]
+        return list(logits.split([*counts.values()] if every else 1))
 
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         return count_parameters(self, only_trainable, exclude_embeddings)

@@ -11,9 +11,10 @@ from transformers.utils.hub import convert_file_size_to_int
 
 from ...sparse_ops import BadInput
 from ...sparse_ops.devices import find_device
-from ...sparse_ops.ranks import Ranks, join_ranks
-from .. import checkpoint, hub
-from ..config import SamebitsConfig, from_base_settings
+from ...sparse_ops.parallel.ranks import Ranks, join_ranks
+from .. import hub
+from ..checkpoint import storage
+from ..checkpoint.config import SamebitsConfig, from_stock, parse_base_config
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
 # Whatever their value, these ask for nothing that would be otherwise: no code is run, nothing is offloaded,
@@ -78,7 +79,7 @@ def check_attention(name: Any) -> None:
 
 def _as_ours(settings: dict[str, Any]) -> SamebitsConfig:
     is_ours = settings.get("model_type") == SamebitsConfig.model_type
-    return checkpoint.stored_config(settings) if is_ours else from_base_settings(settings)
+    return storage.stored_config(settings) if is_ours else from_stock(parse_base_config(settings))
 
 
 def take_configs(
@@ -118,6 +119,6 @@ def finish_loading(options: dict[str, Any]) -> None:
 
 def check_saving(options: dict[str, Any], model_bytes: int) -> None:
     size = options.pop("max_shard_size", None)
-    if size is not None and convert_file_size_to_int(size) < min(model_bytes, checkpoint.SHARD_BYTES):
-        raise BadInput(f"max_shard_size is {size}, but a checkpoint's shards hold up to {checkpoint.SHARD_BYTES} bytes")
+    if size is not None and convert_file_size_to_int(size) < min(model_bytes, storage.SHARD_BYTES):
+        raise BadInput(f"max_shard_size is {size}, but a checkpoint's shards hold up to {storage.SHARD_BYTES} bytes")
     _refuse_others("save_pretrained", options, MET_ON_SAVING, "safe_serialization")

@@ -1,15 +1,21 @@
-"""ONNX's tensors as torch's, from the model file or from external data beside it."""
+"""ONNX's tensors as torch's, from the model file or from external data beside it, and back."""
 
 import math
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 import numpy as np
+import onnx_ir
 import torch
-from onnx import TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto, numpy_helper
 from torch import Tensor
 
 from ...sparse_ops import BadInput
 from .operators import DTYPES
+
+INLINE_BYTES = 1024
+PAGE_BYTES = 4096  # a runtime can map a tensor that starts at a multiple
 
 
 def raw_bytes(tensor: Tensor) -> np.ndarray:
@@ -64,3 +70,20 @@ def drop_data(proto: TensorProto) -> None:
         "data_location",
     ):
         proto.ClearField(field)  # type: ignore[arg-type]
+
+
+def write_model(model: ModelProto, tensors: Mapping[str, onnx_ir.TensorProtocol], path: Path, external: bool) -> None:
+    """Fills in the initializers, one at a time. If `external`, large or shared ones go to `<path>.data`, once each."""
+    uses = Counter(map(id, tensors.values()))
+    outside = {id(x): x for x in tensors.values() if external and (x.nbytes >= INLINE_BYTES or uses[id(x)] > 1)}
+    if external:
+        placed = onnx_ir.external_data.convert_tensors_to_external(
+            [*outside.values()], path.parent, f"{path.name}.data", alignment=PAGE_BYTES, align_threshold=0
+        )
+        outside = dict(zip(outside, placed, strict=True))
+    for proto in model.graph.initializer:
+        name, tensor = proto.name, tensors[proto.name]
+        proto.ClearField("dims")
+        onnx_ir.serde.serialize_tensor_into(proto, outside.get(id(tensor), tensor))
+        proto.name = name
+    path.write_bytes(model.SerializeToString())

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ...sparse_ops import arithmetic
-from ...sparse_ops.packed import NARROW_BLOCK_NORM
+from ...sparse_ops.formats.dense import NARROW_BLOCK_NORM
 from ..pickles import read_pickle
 
 TEMPLATES = ("chat_template.jinja", "additional_chat_templates/*.jinja")

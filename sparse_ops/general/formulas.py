@@ -83,8 +83,8 @@ def where(condition: Term, a: Term | float, b: Term | float) -> Term:
     return Term(Op.SELECT, (condition, a, b))
 
 
-class Program(NamedTuple):
-    code: array  # `Instruction`s of native/kernels.h
+class Bytecode(NamedTuple):
+    code: array  # as csrc/general/kernels.h reads it
     numbers: array  # the formula's settings, then its constants, then its polynomials' terms
     constants: int  # how many of the numbers start in registers
     inputs: range
@@ -93,7 +93,7 @@ class Program(NamedTuple):
 
 
 @cache
-def record(formula: Callable[..., Any], tensors: int) -> Program:
+def record(formula: Callable[..., Any], tensors: int) -> Bytecode:
     """Of a function whose first `tensors` arguments are tensors. The others are numbers, given at each call."""
     arguments = [Term() for _ in inspect.signature(formula).parameters]
     results = result if isinstance(result := formula(*arguments), tuple) else (result,)
@@ -127,10 +127,10 @@ def record(formula: Callable[..., Any], tensors: int) -> Program:
         registers = max(registers, slots[step] + 1)
         code.extend([step.op, slots[step], *operands, 0, 0][:5])
     inputs = range(len(numbers), len(numbers) + tensors)
-    return Program(code, values, len(numbers), inputs, [slots[x] for x in results], registers)
+    return Bytecode(code, values, len(numbers), inputs, [slots[x] for x in results], registers)
 
 
-def evaluate(program: Program, tensors: Sequence[Tensor]) -> list[Tensor]:
+def evaluate(program: Bytecode, tensors: Sequence[Tensor]) -> list[Tensor]:
     """In torch. Constants are tensors on the device, since torch may divide by a Python number inexactly."""
     numbers = torch.tensor(program.numbers, dtype=torch.float64, device=tensors[0].device).unbind()
     registers = dict(enumerate([*numbers[: program.constants], *(x.double() for x in tensors)]))

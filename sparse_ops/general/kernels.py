@@ -6,16 +6,17 @@ the specification, whose float64 `matmul` is the device's own.
 
 import math
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backend import ops
+from ..backends import ops
+from ..backends.native import Native
+from ..backends.native.assembler import Op, buffer, encode
 from ..errors import BadInput
-from ..native import Native
-from . import _core, arithmetic, formulas  # type: ignore[attr-defined]
+from . import arithmetic, formulas
 
 
 def check_subnormals() -> None:
@@ -27,15 +28,20 @@ def check_subnormals() -> None:
         )
 
 
-def _native(x: Tensor) -> tuple[str, int] | None:
-    """The instruction set and the thread count."""
+def _native(x: Tensor) -> Native | None:
     if not x.is_cpu:
         return None
     backend = ops(x)
     backend = getattr(backend, "beneath", backend)  # the training back end leaves this choice to the one before it
-    if not isinstance(backend, Native):
-        return None
-    return "portable" if backend.isa == "neon" else backend.isa, torch.get_num_threads()
+    return backend if isinstance(backend, Native) else None
+
+
+def _run(native: Native, op: Op, sizes: tuple[int, ...], tensors: Sequence[Tensor], *tables: array) -> None:
+    """The core is given all of a tensor's storage from its first element on, and checks the strides against that."""
+    buffers = array("q", [field for table in tables for field in buffer(table)])
+    for x in tensors:
+        buffers.extend((x.data_ptr(), x.untyped_storage().nbytes() - 4 * int(x.storage_offset())))
+    native.run(array("q", encode(op, False, sizes, (0, 1, 2))), buffers, (0, 0, 0, 0))
 
 
 def _check(*tensors: Tensor) -> None:
@@ -59,8 +65,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
         return arithmetic.product(a, b)
     y = a.new_empty(*batch, rows, columns)
     a, b = (x.expand(*batch, -1, -1).reshape(-1, *x.shape[-2:]) for x in (a, b.mT))
-    sides = ((x.data_ptr(), x.stride(0), x.shape[1], x.stride(1), x.stride(2)) for x in (a, b))
-    _core.product(*native, len(a), length, *sides, y.data_ptr())
+    _run(native, Op.PRODUCT, (len(a), length, rows, *a.stride(), columns, *b.stride()), (a, b, y))
     return y
 
 
@@ -72,7 +77,7 @@ def total(x: Tensor, squared: bool = False) -> Tensor:
     if not (native := _native(x)):
         return arithmetic.total(x, squared)
     x, y = x.contiguous(), x.new_empty(x.shape[0], x.shape[2])
-    _core.total(*native, x.data_ptr(), tuple(x.shape), squared, y.data_ptr())
+    _run(native, Op.TOTAL, (*x.shape, squared), (x, y))
     return y
 
 
@@ -88,22 +93,16 @@ def evaluate(formula: Callable[..., Any], *arguments: Tensor | float) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def _evaluate(native: tuple[str, int], program: formulas.Program, tensors: list[Tensor]) -> list[Tensor]:
+def _evaluate(native: Native, program: formulas.Bytecode, tensors: list[Tensor]) -> list[Tensor]:
     tensors = list(torch.broadcast_tensors(*tensors))
     shape, count = tensors[0].shape, tensors[0].numel()
     results = [tensors[0].new_empty(shape) for _ in program.outputs]
     if count:
         columns = count if all(x.is_contiguous() or not any(x.stride()) for x in tensors) else shape[-1]
-        held = [x.reshape(-1, columns) for x in (*tensors, *results)]
-        places = zip(held, (*program.inputs, *program.outputs), strict=True)
-        operands = array("q", [field for x, slot in places for field in (x.data_ptr(), *x.stride(), slot)])
-        _core.evaluate(
-            *native,
-            (program.code.buffer_info()[0], len(program.code) // 5),
-            (program.numbers.buffer_info()[0], program.constants),
-            (operands.buffer_info()[0], len(tensors), len(results)),
-            program.registers,
-            count,
-            columns,
-        )
+        held = [*(x.reshape(-1, columns) for x in tensors), *results]
+        strides = [*(x.stride() for x in held[: len(tensors)]), *[(columns, 1)] * len(results)]
+        places = enumerate(zip(strides, (*program.inputs, *program.outputs), strict=True), 3)  # after the three tables
+        operands = array("q", [field for number, (steps, slot) in places for field in (number, *steps, slot)])
+        sizes = (count // columns, columns, program.registers, program.constants, len(tensors), len(results))
+        _run(native, Op.EVALUATE, sizes, held, program.code, program.numbers, operands)
     return results

@@ -8,7 +8,8 @@ from helpers import assert_same, edit_json, edit_tensors, flip_byte, listing, re
 from safetensors.torch import load_file
 from transformers import LlamaForCausalLM
 
-from samebits.convert import checkpoint, convert, load, patch_model
+from samebits.convert import convert, load, patch_model
+from samebits.convert.checkpoint import storage
 from samebits.convert.synthetic import write_sources
 from samebits.sparse_ops import BadInput, Damaged, DenseLinear, SparsifiedLinear, seeded
 from samebits.verify import get_hash
@@ -61,7 +62,7 @@ def test_eight_bits(files, factors):
 
 
 def test_shards_do_not_change_the_hash(files, monkeypatch):
-    monkeypatch.setattr(checkpoint, "SHARD_BYTES", 10000)
+    monkeypatch.setattr(storage, "SHARD_BYTES", 10000)
     convert(files.base, files.factors, files.root / "sharded")
     assert len(list((files.root / "sharded").glob("*.safetensors"))) > 3
     assert get_hash(load(files.root / "sharded")) == get_hash(load(files.checkpoint))

@@ -5,8 +5,9 @@ import torch
 from helpers import flip_byte, listing, relative_error, tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from samebits.convert import checkpoint, convert, export_hf, load
-from samebits.convert.streaming import stream_model
+from samebits.convert import convert, export_hf, load
+from samebits.convert.checkpoint import storage
+from samebits.convert.hf.streaming import stream_model
 from samebits.convert.synthetic import seeded_model, write_sources
 from samebits.sparse_ops import BadInput, seeded
 
@@ -29,7 +30,7 @@ def test_a_plain_model(cli, files, dtype, error):
 def test_each_family_in_shards(tmp_path, monkeypatch, family):
     settings = tiny(model_type=family, tie_word_embeddings=False, head_dim=12, sliding_window=40)
     convert(*write_sources(tmp_path, settings), tmp_path / "ckpt")
-    monkeypatch.setattr(checkpoint, "SHARD_BYTES", 30000)
+    monkeypatch.setattr(storage, "SHARD_BYTES", 30000)
     folder = export_hf(stream_model(tmp_path / "ckpt"), tmp_path / "hf")
     assert len(list(folder.glob("model-*-of-*.safetensors"))) > 2
     plain, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)

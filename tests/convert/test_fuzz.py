@@ -15,14 +15,14 @@ import torch
 from published import compressed_layer, pickled, whole_model
 
 from samebits.convert import convert, load
-from samebits.convert.base import BaseModel
-from samebits.convert.checkpoint import recorded_errors
-from samebits.convert.conversion import locate_factors
+from samebits.convert.checkpoint.storage import recorded_errors
 from samebits.convert.hf import build_model
-from samebits.convert.legacy import read_factors
-from samebits.convert.streaming import stream_model
+from samebits.convert.hf.streaming import stream_model
+from samebits.convert.sources import open_source
+from samebits.convert.sources.factor_files import read_factors
+from samebits.convert.sources.factors import with_factors
 from samebits.sparse_ops import BadInput, SparsifiedLinear
-from samebits.verify.receipts import Receipt
+from samebits.verify.receipts.kinds import Receipt
 
 ROUNDS = int(os.environ.get("SAMEBITS_FUZZ", 25))
 ODD_VALUES = [None, True, -1, 0, 3, 2**40, 10**400, 0.5, float("nan"), "", "x", [], [1], {}, {"x": 1}]
@@ -73,12 +73,13 @@ def open_checkpoint(files):
 
 
 def convert_base(files):
-    build_model(BaseModel.open(files.base), None)
+    build_model(open_source(files.base))
 
 
 def read_whole(files):
-    for source in locate_factors(BaseModel.open(files.base), files.root / "whole").values():
-        read_factors(source).dense()
+    base = with_factors(open_source(files.base), files.root / "whole")
+    for name in base.layers:
+        base.dense(name, *base.architecture.projections()[name][:2])
 
 
 READERS = {

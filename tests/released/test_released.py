@@ -7,10 +7,13 @@ import pytest
 import torch
 from helpers import assert_same
 
-from samebits.convert import config, from_onnx, load
-from samebits.convert.finetune import TrainingReceipt, receipt
+from samebits.convert import from_onnx, load
+from samebits.convert.checkpoint import config
+from samebits.convert.finetune import TrainingReceipt
+from samebits.convert.receipts import CHECKPOINT, TRAINING
 from samebits.sparse_ops import arithmetic, seeded
-from samebits.verify import get_hash, receipts
+from samebits.verify import get_hash
+from samebits.verify.receipts import kinds as receipts
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/hashes.json"))
 IDS = seeded.integers((1, 48), 64, 0)
@@ -80,9 +83,11 @@ def test_a_fine_tuning_replays(hashes, cli, tmp_path):
 
 
 def test_later_versions_still_read_them(hashes, monkeypatch):
-    for module, name in ((config, "FORMAT_VERSION"), (arithmetic, "VERSION"), (receipts, "VERSION")):
+    for module, name in ((config, "FORMAT_VERSION"), (arithmetic, "VERSION")):
         monkeypatch.setattr(module, name, 99)
-    monkeypatch.setattr(receipt, "VERSIONS", dict.fromkeys(receipt.VERSIONS, 99))
+    for kind in (CHECKPOINT, TRAINING):
+        for key in kind.versions:
+            monkeypatch.setitem(kind.versions, key, 99)
     for path in (LLAMA, "model.pt"):
         assert get_hash(model := load(path)) == hashes[path]["model"]
         assert model.config.format_version < 99  # so that saving it again does not shut out older releases

@@ -10,7 +10,7 @@ from helpers import ROOT, assert_same, flip_byte
 from samebits.convert import load
 from samebits.sparse_ops import Damaged, Reference, seeded, use_backend
 from samebits.verify import get_hash
-from samebits.verify.bench import layers, llama_cpp, timing
+from samebits.verify.bench import llama_cpp, products, timing
 from samebits.verify.pinned import DEMO_OUTPUT
 
 
@@ -36,7 +36,7 @@ def test_convert_ends_with_a_table(cli, files):
     result = cli("convert", "--base_model", files.base, "--tensors_path", files.factors, "--output", output)
     row = next(line.split() for line in result.out.splitlines() if line.startswith("0/mlp.up_proj"))
     layer = load(output).model.layers[0].mlp.up_proj
-    assert row[1:5] == ["80×48", "48", f"{layer.density:.1%}", f"{layers.weight_bytes(layer):,}"]
+    assert row[1:5] == ["80×48", "48", f"{layer.density:.1%}", f"{products.weight_bytes(layer):,}"]
     assert 0 < float(row[5]) < 1e-3
     assert "[red]out" in result.out
 
@@ -87,8 +87,8 @@ def test_generate(cli, files):
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr(layers, "TURN_SECONDS", 1e-4)
-    for module in (layers, timing):
+    monkeypatch.setattr(products, "TURN_SECONDS", 1e-4)
+    for module in (products, timing):
         monkeypatch.setattr(module, "rotation_bytes", lambda device: 1 << 16)
 
 
@@ -97,7 +97,7 @@ def test_bench_a_checkpoint(cli, files, quick):
     options = ["--tokens", 1, 20, "--rounds", 1, "--prompt_tokens", 8, "--peers", "transformers", "--contexts", 64, 640]
     assert cli("bench", files.checkpoint, *options, "--output", output, "--plot", plot).status == 0
     report = json.loads(output.read_text())
-    runners = {"samebits", "torch sparse CSR", "transformers float32", *layers.DENSE}
+    runners = {"samebits", "torch sparse CSR", "transformers float32", *products.DENSE}
     assert {row["runner"] for row in report["timings"]} == runners
     ours, peer = report["timings"][-2:]
     assert ours["speedup"] == pytest.approx(peer["seconds"] / ours["seconds"])

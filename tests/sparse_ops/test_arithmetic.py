@@ -7,8 +7,7 @@ from helpers import assert_same, relative_error
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samebits.sparse_ops import BadInput, arithmetic, seeded
-from samebits.sparse_ops.packed import Packed
+from samebits.sparse_ops import BadInput, arithmetic, formats, seeded
 
 
 def largest_block_norm(integers):
@@ -24,25 +23,25 @@ def test_blocks_stay_below_the_bound(n, exponent, density, flat):
     assert (scale >= 2.0**-56).all()
     assert ((integers * scale.double() - x).abs() <= 0.502 * scale).all()
     for sparse in (False, True):
-        assert largest_block_norm(Packed.quantise(x, sparse, bits=8).integers()) < 32767
+        assert largest_block_norm(formats.quantise(x, sparse, bits=8).integers()) < 32767
 
 
 @given(st.integers(1, 1100), st.floats(0.01, 1), st.booleans(), st.sampled_from([8, 16]), st.data())
 def test_stored_blocks_are_held_to_the_bound(n, density, sparse, bits, data):
     x = seeded.uniform((5, n), n, density)
     x[1], x[0, 0] = 0, 1
-    matrix = Packed.quantise(x, sparse, bits)
+    matrix = formats.quantise(x, sparse, bits)
     values = matrix.values.view(-1)
     for place in data.draw(st.lists(st.integers(0, len(values) - 1), max_size=3)):
         values[place] = (
             data.draw(st.sampled_from([-1, 1])) * torch.iinfo(values.dtype).max // data.draw(st.integers(1, 3))
         )
-    stored = n, matrix.values, matrix.scales, matrix.mask, matrix.multipliers
+    stored = n, {name: matrix.tensors[name] for name in matrix.STORED}
     if largest_block_norm(matrix.integers()) < 2**15:
-        assert torch.equal(Packed.checked(*stored).integers(), matrix.integers())
+        assert torch.equal(formats.checked(*stored).integers(), matrix.integers())
     else:
         with pytest.raises(BadInput, match="norm of 2"):
-            Packed.checked(*stored)
+            formats.checked(*stored)
 
 
 def test_exp():
@@ -54,8 +53,8 @@ def test_exp():
 def test_rotary_far_out():
     positions, frequencies = torch.tensor([0, 1, 4095, 131071]), seeded.uniform((32,), 0).abs()
     angles = (positions[:, None].float() * frequencies).double()
-    waves = arithmetic.rotary(positions, frequencies, torch.ones(1))
-    assert (waves - torch.cat([angles.cos(), angles.sin()], 1)).abs().max() < 4e-8
+    cos_sin = arithmetic.rotary(positions, frequencies, torch.ones(1))
+    assert (cos_sin - torch.cat([angles.cos(), angles.sin()], 1)).abs().max() < 4e-8
 
 
 def test_norm_and_gate():

@@ -12,9 +12,10 @@ from helpers import ROOT, assert_same
 from onnx import TensorProto, helper
 
 from samebits.convert import from_onnx, load
-from samebits.convert.onnx import export_onnx, find_difference, functions
+from samebits.convert.onnx import export_onnx, find_difference
+from samebits.convert.onnx.export import functions
 from samebits.sparse_ops import BadInput, seeded
-from samebits.verify import onnx_runners
+from samebits.verify import runtime
 
 OLD = ROOT / "tests/released/0.1.0"
 NAME = "mistral-dense-8"
@@ -103,7 +104,7 @@ def test_links_as_in_the_hubs_cache(cli, model, path, tmp_path):
     report = json.loads(cli("verify", snapshot, "--tokens", 3, "--json").out)
     assert (report["ok"], report["runs"][-1]["runner"]) == (True, "ONNX Runtime, cached decoding")
     ids = torch.tensor([[1, 2]])
-    trace = next(onnx_runners.onnx_runners(model, snapshot / "model.onnx")).trace(ids)
+    trace = next(runtime.export_runners(snapshot / "model.onnx", model)).trace(ids)
     assert_same(trace["lm_head"][""], model(ids).logits)
 
 
@@ -130,14 +131,12 @@ def test_released_bodies_outlive_a_change(model, path, tmp_path, monkeypatch):
 
 
 def test_a_long_prompt_goes_in_parts(model, path, monkeypatch):
-    monkeypatch.setattr(onnx_runners, "PREFILL_TOKENS", 16)
-    session, ids, sizes = onnx_runners.export_session(path), seeded.integers((1, 40), 64, 0), []
+    monkeypatch.setattr(runtime, "PREFILL_TOKENS", 16)
+    session, ids, sizes = runtime.open_session(path), seeded.integers((1, 40), 64, 0), []
 
     def run(names, feeds):
         sizes.append(feeds["input_ids"].shape[1])
         return session.run(names, feeds)
 
-    assert_same(
-        onnx_runners.onnx_logits(SimpleNamespace(run=run, get_inputs=session.get_inputs), ids), model(ids).logits
-    )
+    assert_same(runtime.onnx_logits(SimpleNamespace(run=run, get_inputs=session.get_inputs), ids), model(ids).logits)
     assert sizes == [16, 16, 8]

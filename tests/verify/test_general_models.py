@@ -8,11 +8,11 @@ from helpers import ROOT, assert_same
 from samebits.convert import from_onnx
 from samebits.verify import get_hash
 from samebits.verify.bench.general import MODELS, Pair
-from samebits.verify.graphs import distance, ways
+from samebits.verify.onnx_models import distance, graph_runners
 
 
 def one_hash(pair):
-    outputs = [way.run(pair.ours, pair.feeds) for way in ways(["cpu"])]
+    outputs = [runner.run(pair.feeds)[0] for runner in graph_runners(pair.ours, ["cpu"])]
     assert distance(outputs[0], pair.stock_outputs()) < 1e-5
     (digest,) = {get_hash(found[0]) for found in outputs}
     return digest

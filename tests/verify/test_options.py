@@ -7,10 +7,10 @@ import torch
 from helpers import ROOT
 
 from samebits.convert import load
+from samebits.convert.hf.generation import generate
 from samebits.sparse_ops import Sampler
-from samebits.verify import Verdict, get_hash, verdict
-from samebits.verify.generation import generate
-from samebits.verify.runners import reference_runner
+from samebits.verify import checkpoints, get_hash
+from samebits.verify.runners import model_runner
 
 OLD = ROOT / "tests/released/0.1.0"
 WINDOWED, EXPORT, GRAPH = (OLD / x for x in ("checkpoints/mistral-dense-8", "onnx/mistral-dense-8", "graph/model.onnx"))
@@ -71,8 +71,8 @@ def test_a_broken_template(cli, files, template):
 
 
 def test_a_text_is_read_only_as_far_as_it_is_used(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(verdict, "torch_runners", lambda model, _: [reference_runner(model)])
-    monkeypatch.setattr(Verdict, "run_onnx", lambda *_: None)
+    monkeypatch.setattr(checkpoints, "model_runners", lambda model, _: [model_runner(model)])
+    monkeypatch.setattr(checkpoints, "add_export_runs", lambda *_: None)
     for content, prompt in ((b"w3 w4 " * 10**5 + b"\xff", None), (b"w3 w4 w3\n", "w3 w4 w3\n")):
         (tmp_path / "text").write_bytes(content)
         report = json.loads(cli("verify", WINDOWED, "--text", tmp_path / "text", "--tokens", 3, "--json").out)

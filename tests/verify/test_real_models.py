@@ -8,12 +8,12 @@ from helpers import SHARED, needs_shared, relative_error, torchrun
 from safetensors.torch import load_file
 
 from samebits.convert import convert, load
-from samebits.convert.base import BaseModel
-from samebits.convert.conversion import locate_factors
 from samebits.convert.hub import load_tokenizer
-from samebits.convert.texts import token_ids
+from samebits.convert.sources import open_source
+from samebits.convert.sources.factors import with_factors
+from samebits.convert.text.tokens import token_ids
 from samebits.verify import get_hash, inputs, verify_checkpoint
-from samebits.verify.quality import agreement, stock_model
+from samebits.verify.quality.closeness import agreement, stock_model
 
 pytestmark = needs_shared
 TINY, SMOLLM = SHARED / "fixtures/tiny", "HuggingFaceTB/SmolLM2-135M"
@@ -54,10 +54,10 @@ def test_smollm_split_over_processes(smollm, ranks):
 
 def test_smollm_is_close_to_stock(smollm):
     text = (SHARED / "data/wiki.test.raw").read_text(encoding="utf-8")[:10000]
-    ids, base = token_ids(load_tokenizer(smollm / "16"), text, 1024)[None], BaseModel.open(SMOLLM)
+    ids, base = token_ids(load_tokenizer(smollm / "16"), text, 1024)[None], open_source(SMOLLM)
     assert ids[0].tolist() == load_tokenizer(SMOLLM)(text).input_ids[:1024]
     wide, narrow = (load(smollm / bits)(ids).logits for bits in ("16", "8"))
-    assert agreement(wide, stock_model(base, locate_factors(base, smollm / "factors"))(ids).logits).mean_kl < 5e-5
+    assert agreement(wide, stock_model(with_factors(base, smollm / "factors"))(ids).logits).mean_kl < 5e-5
     assert agreement(narrow, wide).mean_kl < 2e-3
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from samebits.convert import convert, export_onnx, load
 from samebits.sparse_ops import BadInput, Native, Reference, SciPy, instruction_sets, use_backend
-from samebits.sparse_ops.native.assembler import Op
+from samebits.sparse_ops.backends.native.assembler import Op
 from samebits.verify import get_hash
 
 
@@ -56,20 +56,20 @@ def faulty_kernel(monkeypatch):
         return y
 
     monkeypatch.setattr(Native, "emit", faulty)
-    monkeypatch.setattr("samebits.sparse_ops.stepper.Recording.can_replay", lambda _: False)
+    monkeypatch.setattr("samebits.sparse_ops.engine.stepper.Recording.can_replay", lambda _: False)
 
 
 def test_a_fault_in_a_kernel(verify, cli, files, faulty_kernel):
     report = verify("--reproducer", files.root / "case.safetensors")
     assert [run["runner"] for run in report["runs"] if run["hash"] != report["output_hash"]] == ["native portable"]
-    (parting,) = report["partings"]
-    assert (parting["runner"], parting["module"]) == ("native portable", "model.layers.0.mlp.gate_proj")
-    assert (parting["difference"]["element"], parting["difference"]["ulps"]) == ([0, 0, 7], 2**20)
-    case, layer = load_file(parting["reproducer"]), load(files.checkpoint).get_submodule(parting["module"])
+    (divergence,) = report["partings"]
+    assert (divergence["runner"], divergence["module"]) == ("native portable", "model.layers.0.mlp.gate_proj")
+    assert (divergence["difference"]["element"], divergence["difference"]["ulps"]) == ([0, 0, 7], 2**20)
+    case, layer = load_file(divergence["reproducer"]), load(files.checkpoint).get_submodule(divergence["module"])
     for isa, name in ((instruction_sets()[0], "expected"), ("portable", "actual")):
         with use_backend(Native(isa)):
             assert_same(layer(case["input.0"]), case[name])
-    assert float(case["actual"][0, 0, 7]) == parting["difference"]["actual"]
+    assert float(case["actual"][0, 0, 7]) == divergence["difference"]["actual"]
     assert cli("selftest").status == 1
 
 
@@ -85,7 +85,7 @@ def test_a_fault_inside_the_onnx_graph(verify, files):
 
 
 def test_a_run_that_did_not_happen(verify, monkeypatch):
-    monkeypatch.setattr(SciPy, "sums", lambda *_: 1 / 0)
+    monkeypatch.setattr(SciPy, "linear", lambda *_: 1 / 0)
     assert verify()["problems"] == ["SciPy CSR on cpu failed: ZeroDivisionError: division by zero"]
 
 
@@ -93,9 +93,7 @@ def test_an_onnx_value_that_the_prompt_never_uses(verify, files):
     """The embedding of an unused token, in a model whose head is separate."""
     model = load(files.checkpoint)
     model.lm_head.matrix = type(model.lm_head.matrix)(
-        model.lm_head.matrix.packed._replace(
-            values=-model.lm_head.matrix.values, scales=model.lm_head.matrix.scales * 2
-        )
+        model.lm_head.matrix.packed.holding(values=-model.lm_head.matrix.values, scales=model.lm_head.matrix.scales * 2)
     )
     model.config.tie_word_embeddings = False
     model.save_pretrained(files.checkpoint)

@@ -16,7 +16,8 @@ from ...convert import from_onnx, hub, make_reproducible, save_onnx
 from ...convert.onnx import OnnxModule
 from ...sparse_ops import BadInput, seeded, stable_randn
 from ..feeds import seeded_feeds
-from ..graphs import distance, runtime_session
+from ..onnx_models import distance
+from ..runtime import open_session, run_session
 from .timing import OURS, clock, take_turns
 
 TORCH, RUNTIME = "torch", "ONNX Runtime"
@@ -106,7 +107,7 @@ def compare(name: str, batch: int, tokens: int, rounds: int, scratch: Path) -> C
     runs |= {} if pair.stock is None else {TORCH: pair.stock_outputs}
     if pair.suits_runtime:
         file = pair.file or save_onnx(pair.ours, scratch / "model.onnx", overwrite=True)
-        runs[RUNTIME] = partial(runtime_session(file), pair.feeds)
+        runs[RUNTIME] = partial(run_session, open_session(file), pair.feeds)
     ours, stock, *_ = (run() for run in runs.values())  # which also warms each up
     error = distance(ours, stock)
     del ours, stock, _

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...convert.config import SamebitsConfig, block_shapes, head_shape
+from ...convert.checkpoint.config import SamebitsConfig, architecture
 from ...sparse_ops import seeded
 from .timing import clock
 
-NAMES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")  # `block_shapes`' order
+NAMES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")  # in a block's order
 
 
 def is_installed() -> bool:
@@ -24,7 +24,8 @@ def write_gguf(path: Path, config: SamebitsConfig, kind: str) -> int:
     """`kind` is F16 or Q8_0. Returns the bytes that decoding a token reads."""
     import gguf
 
-    head_dim, kv_heads = head_shape(config)
+    model = architecture(config)
+    head_dim, kv_heads = model.head_dim, model.kv_heads
     writer, quantisation = gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType[kind]
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -45,7 +46,7 @@ def write_gguf(path: Path, config: SamebitsConfig, kind: str) -> int:
         return np.resize(rows, (m, rows.shape[1]))
 
     table, ones = matrix(config.vocab_size, config.hidden_size), np.ones(config.hidden_size, np.float32)
-    block = {name: matrix(*shape) for name, shape in zip(NAMES, block_shapes(config).values(), strict=True)}
+    block = {name: matrix(*shape) for name, shape in zip(NAMES, model.blocks[0].shapes.values(), strict=True)}
     for name in ["token_embd", *([] if config.tie_word_embeddings else ["output"])]:
         writer.add_tensor(f"{name}.weight", table, raw_dtype=quantisation)
     writer.add_tensor("output_norm.weight", ones)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...convert import SamebitsForCausalLM
-from ...sparse_ops.modules import Linear
+from ...sparse_ops.model.modules import Linear
 from ..inputs import seeded_ids
 from ..memory import release_memory
 from .timing import clock
@@ -27,7 +27,7 @@ def size_ratios(model: SamebitsForCausalLM) -> tuple[float, float]:
     """The blocks' linear layers over the same in float16: as stored, and as held on the model's device."""
     layers = [module for module in model.model.layers.modules() if isinstance(module, Linear)]
     matrices = [matrix for layer in layers for matrix in layer.matrices()]
-    tensors = [x for matrix in matrices for x in (*matrix.packed, *(matrix.runs or ())) if torch.is_tensor(x)]
+    tensors = [x for matrix in matrices for x in matrix.packed.tensors.values()]
     held = sum(x.untyped_storage().nbytes() for x in tensors if x.device == model.device)
     float16 = sum(2 * layer.m * layer.n for layer in layers)
     return sum(matrix.nbytes for matrix in matrices) / float16, held / float16

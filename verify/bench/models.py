@@ -12,12 +12,12 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, StaticCache
 
 from ...convert import SamebitsForCausalLM
-from ...convert.config import stock_config
+from ...convert.checkpoint.config import stock_config
+from ...convert.hf.generation import generate
 from ...sparse_ops import Sampler, seeded
-from ..generation import generate
 from ..inputs import seeded_ids
 from . import llama_cpp
-from .layers import weight_bytes
+from .products import weight_bytes
 from .timing import OURS, Timing, clock, with_speedup
 
 NEW_TOKENS = 24

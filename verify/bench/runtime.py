@@ -8,14 +8,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import onnxruntime
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
 from ...convert import SamebitsForCausalLM, export_onnx
-from ...convert.config import head_shape
 from ...sparse_ops import seeded
+from ..runtime import open_session
 from .models import stock_twin
 from .timing import OURS, Timing, clock, take_turns, with_speedup
 
@@ -36,7 +35,7 @@ class _Step(nn.Module):
 
 
 def _feeds(model: SamebitsForCausalLM, past: int) -> dict[str, Tensor]:
-    head_dim, kv_heads = head_shape(model.config)
+    head_dim, kv_heads = model.model.architecture.head_dim, model.model.architecture.kv_heads
     names = (f"past_key_values.{i}.{kind}" for i in range(len(model.model.layers)) for kind in ("key", "value"))
     return {
         "input_ids": torch.tensor([[1]]),
@@ -56,10 +55,7 @@ def _export_stock(model: SamebitsForCausalLM, feeds: dict[str, Tensor], folder: 
 
 
 def _timer(path: Path, feeds: dict[str, Tensor]) -> Callable[[], float]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or its threads would slow the other's turn
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = open_session(path, settings={"force_spinning_stop": "1"})  # or its threads would slow the other's turn
     step = partial(session.run, None, {name: x.numpy() for name, x in feeds.items()})
     step()
     return partial(clock, step)

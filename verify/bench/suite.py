@@ -1,5 +1,6 @@
 """Chooses what to time: a checkpoint, a folder of layers, or a named shape."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,10 +10,10 @@ from typing import Any
 import torch
 
 from ...convert import SamebitsForCausalLM, load
-from ...convert.config import block_shapes, linear_shapes, parse_config
+from ...convert.checkpoint.config import architecture, parse_config
 from ...convert.synthetic import SHAPES, seeded_layer, seeded_model
 from ...sparse_ops import BadInput, Native
-from ...sparse_ops.modules import Linear
+from ...sparse_ops.model.modules import Linear
 from ..memory import memory_present
 from . import llama_cpp
 from .timing import memory_bandwidth, processor
@@ -30,8 +31,7 @@ def machine(device: torch.device) -> dict[str, Any]:
 
 
 def _check_memory(settings: dict[str, Any], peers: set[str]) -> None:
-    config = parse_config(settings)
-    weights = sum(m * n for m, n in linear_shapes(config).values()) + 2 * config.vocab_size * config.hidden_size
+    weights = sum(map(math.prod, architecture(parse_config(settings)).tensor_shapes().values()))
     needed = weights * (2 + 4 * ("transformers" in peers) + 2 * ("llama.cpp" in peers))
     if needed > (present := memory_present()):
         raise BadInput(
@@ -85,7 +85,7 @@ class Subject:
     def layers(self) -> dict[str, Linear]:
         """One of each shape."""
         if self._loaded is None:
-            shapes = block_shapes(parse_config(SHAPES[self.name]))
+            shapes = architecture(parse_config(SHAPES[self.name])).blocks[0].shapes
             found = {
                 name: seeded_layer(*shape, self.sparsity or None, self.bits, name) for name, shape in shapes.items()
             }

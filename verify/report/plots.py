@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
-from ...convert.layers import LayerReport
+from ...convert.building import LayerReport
 
 PIXELS = 768  # along a pattern's longer side
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...convert.legacy import short_name
+from ...convert.sources.factor_files import short_name
 
 if TYPE_CHECKING:
     from ..verdict import Verdict
@@ -30,7 +30,7 @@ def verdict_tables(verdict: "Verdict") -> dict[str, Table]:
         for x in verdict.runs
     ]
     partings: Table = [["runner", "first module that differs", "difference", "reproducer"]]
-    partings += [[x.runner, x.module, str(x.difference or "another hash"), x.reproducer] for x in verdict.partings]
+    partings += [[x.runner, x.module, str(x.difference or "another hash"), x.reproducer] for x in verdict.divergences]
     layers: Table = [["layer", "m", "n", "k", "density", "bytes", "error"]]
     layers += [[short_name(x.name), x.m, x.n, x.k, x.density, x.bytes, x.error] for x in verdict.layers]
     tables = {"Verdict": summary, "Runs": runs, "Where the runs part": partings, "Layers": layers}

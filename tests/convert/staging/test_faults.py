@@ -17,13 +17,13 @@ from helpers import ROOT, listing
 
 from samebits.convert import convert, load
 from samebits.convert.hub import read_tokenizer
-from samebits.convert.legacy import find_factors, read_factors
+from samebits.convert.sources.factor_files import find_factors, read_factors
 from samebits.convert.staging import staged_folder
 from samebits.convert.staging.kinds import CHECKPOINT, LAYERS, LEGACY, ONNX
 from samebits.convert.staging.records import earlier_files
 from samebits.sparse_ops import BadInput
 from samebits.verify import get_hash
-from samebits.verify.onnx_runners import onnx_logits
+from samebits.verify.runtime import onnx_logits
 
 RELEASED = ROOT / "tests/released/0.1.0"
 CHANGES = {"os.rename", "os.link", "os.symlink", "os.remove", "os.rmdir", "os.mkdir"}

@@ -1,0 +1,131 @@
+"""The checkpoint folder: a config, safetensors shards, and a manifest with each tensor's SHA-256."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import GenerationConfig
+
+from ...sparse_ops import BadInput, Damaged
+from ...sparse_ops.errors import about
+from .. import hub
+from ..digest import tensor_digest
+from ..staging.switching import whole_folder
+from ..versions import read_versions
+from .config import SamebitsConfig, parse_config, versions
+
+MANIFEST = "samebits.json"
+# Not transformers' own names, so that a stock Llama class finds no weights and fails, rather than start at random.
+SHARD, SHARDS = "samebits-{:05}.safetensors", "samebits-*.safetensors"
+SHARD_BYTES = 2**29
+
+
+def in_shards(groups: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """It refills one dictionary, so that a caller's loop variable does not keep the last shard beside the next."""
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in (item for group in groups for item in group.items()):
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard.clear()
+            size = 0
+        shard[name] = tensor.cpu().contiguous()
+        size += tensor.nbytes
+    yield shard
+
+
+def write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Beside a config.json."""
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path.name}: {error}") from error
+    shutil.copymode(path.with_name("config.json"), path)  # safetensors leaves it readable only by its owner
+
+
+def write_checkpoint(
+    folder: Path,
+    config: SamebitsConfig,
+    generation: GenerationConfig | None,
+    groups: Iterable[dict[str, Tensor]],
+    errors: dict[str, float],
+) -> None:
+    """Fills an empty folder, holding a shard of `groups` at a time. `errors` is read once `groups` has ended."""
+    (folder / "config.json").write_text(config.to_json_string(), encoding="utf-8")
+    if generation is not None:
+        (folder / "generation_config.json").write_text(generation.to_json_string(), encoding="utf-8")
+    manifest: dict[str, dict[str, str]] = {}
+    for shard in in_shards(groups):
+        write_shard(path := folder / SHARD.format(len(manifest) + 1), shard)
+        manifest[path.name] = {name: tensor_digest(tensor) for name, tensor in shard.items()}
+    content = json.dumps({"sha256": manifest, "errors": errors}, indent=1, sort_keys=True)
+    (folder / MANIFEST).write_text(content + "\n", encoding="utf-8")
+
+
+def recorded_errors(checkpoint: Path) -> dict[str, float]:
+    """Each layer's error against its base weight, if the checkpoint came straight from a conversion."""
+    errors = hub.read_json(checkpoint / MANIFEST).get("errors") if (checkpoint / MANIFEST).exists() else None
+    return {name: x for name, x in errors.items() if isinstance(x, float)} if isinstance(errors, dict) else {}
+
+
+def stored_config(settings: dict[str, Any]) -> SamebitsConfig:
+    if settings.get("model_type") != "samebits":
+        raise BadInput("it is not a samebits checkpoint; make one with `samebits convert`")
+    read_versions(settings, versions())
+    return parse_config(settings)
+
+
+def read_config(folder: Path) -> SamebitsConfig:
+    settings = hub.read_json(whole_folder(folder) / "config.json")
+    with about(folder):
+        return stored_config(settings)
+
+
+def compare_names(found: Iterable[str], recorded: dict[str, str]) -> None:
+    if odd := recorded.keys() ^ found:
+        raise Damaged(f"it is damaged: the tensor {min(map(str, odd))} is missing, or has no recorded SHA-256")
+
+
+def compare_digests(found: dict[str, str], recorded: dict[str, str]) -> None:
+    compare_names(found, recorded)
+    for name, digest in found.items():
+        if digest != recorded[name]:
+            raise Damaged(f"it is damaged: the tensor {name} does not match its SHA-256")
+
+
+def check_digests(tensors: dict[str, Tensor], recorded: dict[str, str]) -> None:
+    compare_digests({name: tensor_digest(tensor) for name, tensor in tensors.items()}, recorded)
+
+
+def read_manifest(folder: Path) -> dict[Path, dict[str, str]]:
+    """Each shard, and its tensors' digests."""
+    manifest = hub.read_json(folder / MANIFEST).get("sha256")
+    if not isinstance(manifest, dict) or not all(isinstance(digests, dict) for digests in manifest.values()):
+        raise Damaged(f"{folder / MANIFEST}: it is damaged: it lists no shards")
+    return {folder / Path(shard).name: digests for shard, digests in manifest.items()}
+
+
+def open_shard(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, FileNotFoundError) as error:
+        hub.refuse_lfs_pointer(path)
+        raise Damaged(f"{path}: it is damaged or missing: {error}") from error
+
+
+def read_shard(path: Path, digests: dict[str, str]) -> dict[str, Tensor]:
+    with open_shard(path) as file, about(path):
+        # Copied, so that what was checked cannot change with the file.
+        found = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        check_digests(found, digests)
+    return found
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """All of them, each checked against the manifest."""
+    return {name: x for shard in read_manifest(folder).items() for name, x in read_shard(*shard).items()}

@@ -1,0 +1,1 @@
+"""Any torch module as an exact one, by way of torch's ONNX export."""

@@ -1,0 +1,1 @@
+"""An exact model as a graph of standard operators."""

@@ -1,0 +1,169 @@
+"""The back end that answers each operation with a node, and so builds a model's ONNX graph."""
+
+import inspect
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import onnx_ir
+from onnx import FunctionProto, ModelProto, TensorProto, helper
+from torch import Tensor
+
+from ....sparse_ops import BadInput, arithmetic, use_backend
+from ....sparse_ops.batch import Batch
+from ....sparse_ops.formats.packed import Packed, row_chunks
+from ...checkpoint.assemble import named_tensors
+from ...checkpoint.config import context_limit
+from ...hf import SamebitsForCausalLM
+from . import functions
+from .writer import Name, Writer
+
+DOMAIN, IR_VERSION = "samebits", 9
+OPSETS = [helper.make_opsetid("", 18), helper.make_opsetid(DOMAIN, arithmetic.VERSION)]
+PRODUCT_COLUMNS = 2**15  # 255 · 255 · 2^15 fits int32
+
+Initializers = dict[str, onnx_ir.TensorProtocol]
+
+
+def define(function: Callable[..., Any]) -> FunctionProto:
+    body, inputs = Writer(), list(inspect.signature(function).parameters)[1:]
+    results = function(body, *(Name(body, name) for name in inputs))
+    outputs = [result.text for result in (results if isinstance(results, tuple) else [results])]
+    return helper.make_function(DOMAIN, function.__name__, inputs, outputs, body.nodes, OPSETS[:1])
+
+
+def _planes(matrix: Packed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The high and low bytes [columns, rows] of `integers + 2^15`, and 2^15 times each row's sum."""
+    high, low = (np.empty((matrix.columns, matrix.rows), np.uint8) for _ in range(2))
+    offsets = np.empty(matrix.rows, np.float64)
+    for rows in row_chunks(matrix.rows, matrix.columns):
+        integers = matrix.integers(rows).cpu().T.contiguous().numpy()
+        high[:, rows], low[:, rows] = (integers >> 8) + 128, integers & 255
+        offsets[rows] = integers.sum(0, dtype=np.int64) * 2**15
+    return high, low, offsets
+
+
+class Emitter:
+    def __init__(self, tensors: dict[str, Tensor], cached: bool) -> None:
+        """If `cached`, attention reads the graph's `past_key_values` inputs, and makes its `present` outputs."""
+        self.graph, self.cached, self._planes = Writer(), cached, lru_cache(maxsize=1)(_planes)
+        self.names = {tensor.data_ptr(): name for name, tensor in tensors.items()}
+        self.initializers: Initializers = {}
+        self.functions: dict[str, FunctionProto] = {}
+        self.quantised: dict[Name, list[Name]] = {}
+
+    def _call(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        name = function.__name__
+        if name not in self.functions:
+            self.functions[name] = define(function)
+        inputs = tuple(self._tensor(x) if isinstance(x, Tensor) else x for x in inputs)
+        return self.graph.node(name, *inputs, outputs=len(self.functions[name].output), domain=DOMAIN)
+
+    def _tensor(self, tensor: Tensor) -> Name:
+        name = self.names[tensor.data_ptr()]
+        self.initializers[name] = onnx_ir.tensor(tensor.detach().cpu().numpy())
+        return Name(self.graph, name)
+
+    def _plane(self, matrix: Packed, name: str, index: int, run: slice) -> Name:
+        """A part of `_planes`, which is worked out only as it is written, so that no two matrices are held at once."""
+        name, is_bytes = self.names[matrix.scales.data_ptr()].removesuffix("scales") + name, index < 2
+        shape = onnx_ir.Shape([len(range(matrix.columns)[run]), matrix.rows] if is_bytes else [matrix.rows])
+        dtype = onnx_ir.DataType.UINT8 if is_bytes else onnx_ir.DataType.DOUBLE
+        lazy = onnx_ir.LazyTensor(lambda: onnx_ir.tensor(self._planes(matrix)[index][run]), dtype, shape, name=name)
+        self.initializers.setdefault(name, lazy)
+        return Name(self.graph, name)
+
+    def _runs(self, matrix: Packed) -> list[tuple[Name, Name]]:
+        """The two planes of each run of columns."""
+        runs = enumerate(slice(x, x + PRODUCT_COLUMNS) for x in range(0, matrix.columns, PRODUCT_COLUMNS))
+        return [(self._plane(matrix, f"high.{i}", 0, x), self._plane(matrix, f"low.{i}", 1, x)) for i, x in runs]
+
+    def embed(self, ids: Name, matrix: Packed) -> Name:
+        parts = [self._call(functions.Embed, ids, *planes, matrix.scales) for planes in self._runs(matrix)]
+        return parts[0] if len(parts) == 1 else self.graph.Concat(*parts, axis=-1)
+
+    def linear(self, x: Name, matrix: Packed, bias: Tensor | None) -> Name:
+        if x not in self.quantised:
+            self.quantised[x] = self._call(functions.Quantise, x)
+        (x, token_scale), runs = self.quantised[x], self._runs(matrix)
+        sums, offsets = None, self._plane(matrix, "offsets", 2, slice(None))
+        for i, planes in enumerate(runs):
+            part = (
+                x if len(runs) == 1 else self.graph.Slice(x, [i * PRODUCT_COLUMNS], [(i + 1) * PRODUCT_COLUMNS], [-1])
+            )
+            product = self._call(functions.Product, part, *planes)
+            sums = product if sums is None else sums + product
+        y = self._call(functions.Rescale, sums, offsets, matrix.scales, token_scale)
+        return y if bias is None else y + self._tensor(bias)
+
+    def rms_norm(self, x: Name, weight: Tensor, eps: Tensor) -> Name:
+        return self._call(functions.RMSNorm, x, weight, eps)
+
+    def head_norm(self, x: Name, weight: Tensor, eps: Tensor) -> Name:
+        return self._call(functions.HeadNorm, x, weight, eps)
+
+    def rotary(self, positions: Name, frequencies: Tensor, amplitude: Tensor) -> Name:
+        return self._call(functions.Rotary, positions, frequencies, amplitude)
+
+    def rotate(self, x: Name, cos_sin: Name) -> Name:
+        return self._call(functions.Rotate, x, cos_sin)
+
+    def gate(self, x: Name, up: Name) -> Name:
+        return self._call(functions.Gate, x, up)
+
+    def add(self, a: Name, b: Name) -> Name:
+        return self._call(functions.Residual, a, b)
+
+    def attend(self, q: Name, k: Name, v: Name, batch: Batch, layer: int, head_dim: int) -> Name:
+        if batch.mask is None or batch.slots is not None or batch.starts is not None:
+            raise BadInput("an export takes rows of one sequence each, with a mask")
+        q, k, v = (self._call(functions.Heads, x, [head_dim]) for x in (q, k, v))
+        if self.cached:
+            k, v = (
+                self.graph.Concat(Name(self.graph, f"past_key_values.{name}"), x, axis=2, outputs=[f"present.{name}"])
+                for name, x in ((f"{layer}.key", k), (f"{layer}.value", v))
+            )
+        return self._call(functions.Attend, q, k, v, batch.mask)
+
+
+def empty_export(layers: int, kv_heads: int, head_dim: int, vocabulary: int) -> ModelProto:
+    """An export's inputs, outputs and versions."""
+
+    def described(name: str, dtype: int, *shape: str | int) -> Any:
+        return helper.make_tensor_value_info(name, dtype, ["batch_size", *shape])
+
+    def caches(prefix: str, length: str) -> list[Any]:
+        names = (f"{prefix}.{i}.{kind}" for i in range(layers) for kind in ("key", "value"))
+        return [described(name, TensorProto.FLOAT, kv_heads, length, head_dim) for name in names]
+
+    inputs = [
+        described("input_ids", TensorProto.INT64, "sequence_length"),
+        described("attention_mask", TensorProto.INT64, "total_sequence_length"),
+        described("position_ids", TensorProto.INT64, "sequence_length"),
+        *caches("past_key_values", "past_sequence_length"),
+    ]
+    logits = described("logits", TensorProto.FLOAT, "sequence_length", vocabulary)
+    graph = helper.make_graph([], "samebits", inputs, [logits, *caches("present", "total_sequence_length")])
+    return helper.make_model(graph, opset_imports=OPSETS, ir_version=IR_VERSION, producer_name="samebits")
+
+
+def build_onnx(model: SamebitsForCausalLM) -> tuple[ModelProto, Initializers]:
+    """The graph, whose initializers are only names, and their values."""
+    emitter: Any = Emitter(named_tensors(model), cached=True)
+    kv_heads, head_dim = model.model.architecture.kv_heads, model.model.architecture.head_dim
+    ids, positions, mask = (Name(emitter.graph, name) for name in ("input_ids", "position_ids", "attention_mask"))
+    if limit := context_limit(model.config):  # ONNX has no assertion, but this Reshape fails on a longer mask
+        within = emitter.graph.Slice(mask, [0], [limit], [1])
+        mask = emitter.graph.Reshape(
+            within, emitter.graph.Shape(mask), name=f"at most {limit} tokens, the sliding window"
+        )
+    with use_backend(emitter):
+        logits = model.lm_head(model.model(ids, Batch(positions, mask)))
+    emitter.graph.Identity(logits, outputs=["logits"])
+
+    exported = empty_export(len(model.model.layers), kv_heads, head_dim, model.config.vocab_size)
+    exported.graph.node.extend(emitter.graph.nodes)
+    exported.graph.initializer.extend(TensorProto(name=name) for name in emitter.initializers)
+    exported.functions.extend(emitter.functions.values())
+    return exported, emitter.initializers

@@ -1,0 +1,62 @@
+"""Writes model.onnx and its external data, and finds where a file differs from a model's export."""
+
+from pathlib import Path
+
+import onnx
+import onnx_ir
+from google.protobuf.message import DecodeError
+from onnx import TensorProto
+
+from ....sparse_ops import BadInput
+from ...hf import SamebitsForCausalLM
+from ...staging import staged_folder
+from ...staging.kinds import ONNX
+from ..tensors import raw_bytes, read_tensor, write_model
+from .bodies import foreign_function
+from .emitter import build_onnx
+from .interface import interface_difference
+
+MODEL = "model.onnx"
+
+
+def export_onnx(model: SamebitsForCausalLM, output: str | Path, overwrite: bool = False) -> Path:
+    """Writes `output/model.onnx` and `model.onnx.data`, one matrix at a time."""
+    with staged_folder(output, overwrite, ONNX) as folder:
+        write_model(*build_onnx(model), folder / MODEL, external=True)
+    return Path(output) / MODEL
+
+
+def onnx_path(given: str | Path) -> Path:
+    """From the file or its folder."""
+    path = Path(given) / MODEL if Path(given).is_dir() else Path(given)
+    if not path.is_file():
+        raise BadInput(f"{path} does not exist; write it with `samebits export`")
+    return path
+
+
+def _tensor_difference(stored: TensorProto | None, ours: onnx_ir.TensorProtocol, path: Path) -> str | None:
+    if stored is None:
+        return "is missing"
+    if (stored.data_type, tuple(stored.dims)) != (ours.dtype, ours.shape.numpy()):
+        return "has another type or shape"
+    if stored.data_location == TensorProto.EXTERNAL and stored.HasField("raw_data"):
+        return "is both inside the file and outside it"
+    try:
+        return None if raw_bytes(read_tensor(stored, path)).tobytes() == ours.tobytes() else "differs"
+    except BadInput as error:
+        return f"cannot be read: {error}"
+
+
+def find_difference(path: Path, model: SamebitsForCausalLM) -> str | None:
+    """Compares the interface, every node and every value, used by a prompt or not, with what `model` exports."""
+    try:
+        found = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        return "it is not a whole ONNX file"
+    stored, (expected, tensors) = {tensor.name: tensor for tensor in found.graph.initializer}, build_onnx(model)
+    for name, tensor in tensors.items():
+        if difference := _tensor_difference(stored.pop(name, None), tensor, path):
+            return f"its tensor {name} {difference}"
+    if found.graph.node != expected.graph.node or stored:
+        return "its graph differs"
+    return foreign_function(found) or interface_difference(found, expected)

@@ -1,0 +1,161 @@
+"""arithmetic.py in standard ONNX operators. The capitalised ones become the model's local functions.
+
+ONNX Runtime rewrites graphs without regard to rounding. So nothing here is 1/x times y, a scalar multiplied into a
+MatMul, or two Casts in a row.
+"""
+
+import math
+
+import numpy as np
+
+from ....sparse_ops import arithmetic as spec
+from .writer import Name, Writer
+
+LAST = [-1]
+PLANE_ZERO = np.uint8(128)
+
+
+def _flush(g: Writer, x: Name) -> Name:
+    return g.Where(g.Abs(x) < spec.TINY, 0.0, x)
+
+
+def _sqrt(g: Writer, x: Name) -> Name:
+    return g.Sqrt(x.to(np.float64)).to(np.float32)
+
+
+def _polynomial(x: Name, terms: list[float], dtype: type) -> Name:
+    total = x * dtype(terms[-1]) + dtype(terms[-2])
+    for term in reversed(terms[:-2]):
+        total = total * x + dtype(term)
+    return total
+
+
+def _exp(g: Writer, x: Name) -> Name:
+    clamped = g.Max(x, spec.EXP_FLOOR)
+    k = g.Round(clamped * spec.LOG2_E)
+    rest = (clamped - k * spec.LN2_HIGH) - k * spec.LN2_LOW
+    # The clip changes nothing but a NaN's index, which would stop the session.
+    power = g.Gather(np.array(spec.HALVINGS, np.float32), g.Clip(g.Neg(k).to(np.int64), 0, len(spec.HALVINGS) - 1))
+    return g.Where(x < spec.EXP_FLOOR, 0.0, _polynomial(rest, spec.EXP_TERMS, np.float32) * power)
+
+
+def _squares(g: Writer, x: Name) -> tuple[Name, Name]:
+    gain = spec.PEAK / g.Max(g.ReduceMax(g.Abs(x), LAST), spec.PEAK_FLOOR)
+    coarse = g.Round(x * gain).to(np.float64)
+    return coarse * coarse, gain
+
+
+def _round_to_norm(g: Writer, x: Name, total: Name, gain: Name) -> tuple[Name, Name]:
+    scale = _sqrt(g, g.Max(total.to(np.float32), spec.PEAK**2)) / gain / spec.BLOCK_NORM
+    return g.Round(x / scale), scale
+
+
+def _integer_product(g: Writer, a: Name, b: Name) -> Name:
+    sums = g.MatMul(a.to(np.float64), b.to(np.float64)).to(np.float32)
+    return g.Where(g.Equal(sums, 0.0), 0.0, sums)
+
+
+def _split_heads(g: Writer, x: Name, head_dim: Name) -> Name:
+    return g.Reshape(x, g.Concat([0, 0, -1], head_dim, axis=0))
+
+
+def Quantise(g: Writer, x: Name) -> tuple[Name, Name]:
+    """[batch, tokens, n] to the high and low bytes of `integers + 2^15`, [2, batch, tokens, n], and the scale."""
+    squared, gain = _squares(g, x)
+    padding = g.Mod(g.Neg(g.Shape(x, start=-1)), spec.BLOCK)
+    blocks = g.Reshape(g.Pad(squared, g.Concat([0] * 5, padding, axis=0)), [0, 0, -1, spec.BLOCK])
+    integers, scale = _round_to_norm(g, x, g.ReduceMax(g.ReduceSum(blocks, LAST, keepdims=0), LAST), gain)
+    unsigned = g.Unsqueeze(integers + 32768.0, [0])
+    high = g.Floor(unsigned * 2.0**-8)
+    return g.Concat(high, unsigned - high * 256.0, axis=0).to(np.uint8), scale
+
+
+def Product(g: Writer, x: Name, high: Name, low: Name) -> Name:
+    """float64 sums from byte planes. Only u8×u8 never saturates, and it fits int32 up to 2^15 columns."""
+    upper = g.MatMulInteger(x, high, np.uint8(0), PLANE_ZERO).to(np.float64)
+    both = upper * np.float64(256) + g.MatMulInteger(x, low).to(np.float64)
+    return g.Gather(both, 0) * np.float64(256) + g.Gather(both, 1)
+
+
+def Rescale(g: Writer, sums: Name, offsets: Name, row_scales: Name, token_scale: Name) -> Name:
+    """`offsets` is what the 2^15 added to each activation contributed."""
+    return ((sums - offsets).to(np.float32) * row_scales) * token_scale
+
+
+def Embed(g: Writer, ids: Name, high: Name, low: Name, scales: Name) -> Name:
+    upper, lower = (g.Gather(plane, ids, axis=1).to(np.float32) for plane in (high, low))
+    integers = g.Transpose((upper - 128.0) * 256.0 + lower, perm=[1, 2, 0])
+    return integers * g.Unsqueeze(g.Gather(scales, ids), LAST)
+
+
+def RMSNorm(g: Writer, x: Name, weight: Name, eps: Name) -> Name:
+    squared, gain = _squares(g, x)
+    mean = g.ReduceSum(squared, LAST).to(np.float32) / g.Shape(x, start=-1).to(np.float32) / gain / gain
+    return _flush(g, x / _sqrt(g, mean + eps) * weight)
+
+
+def HeadNorm(g: Writer, x: Name, weight: Name, eps: Name) -> Name:
+    return g.Reshape(RMSNorm(g, _split_heads(g, x, g.Shape(weight)), weight, eps), [0, 0, -1])
+
+
+def Residual(g: Writer, a: Name, b: Name) -> Name:
+    return _flush(g, a + b)
+
+
+def Gate(g: Writer, x: Name, up: Name) -> Name:
+    e = _exp(g, g.Neg(g.Abs(x)))
+    return _flush(g, g.Where(x < 0.0, x * e, x) / (e + 1.0) * up)
+
+
+def Rotary(g: Writer, positions: Name, frequencies: Name, amplitude: Name) -> Name:
+    turns = (g.Unsqueeze(positions.to(np.float32), LAST) * frequencies).to(np.float64) * np.float64(1 / spec.TURN)
+    angle = (turns - g.Round(turns)) * np.float64(spec.TURN)
+    cos, sin = (_polynomial(angle * angle, terms, np.float64) for terms in (spec.COS_TERMS, spec.SIN_TERMS))
+    return _flush(g, g.Concat(cos, sin * angle, axis=-1).to(np.float32) * amplitude)
+
+
+def Rotate(g: Writer, x: Name, cos_sin: Name) -> Name:
+    heads = _split_heads(g, x, g.Shape(cos_sin, start=-1))
+    (first, second), (cos, sin) = (
+        g.Split(value, axis=-1, num_outputs=2, outputs=2) for value in (heads, g.Unsqueeze(cos_sin, [2]))
+    )
+    turned = g.Concat(first * cos - second * sin, second * cos + first * sin, axis=-1)
+    return g.Reshape(_flush(g, turned), [0, 0, -1])
+
+
+def Heads(g: Writer, x: Name, head_dim: Name) -> Name:
+    """[batch, tokens, heads * dim] to [batch, heads, tokens, dim]."""
+    return g.Transpose(_split_heads(g, x, head_dim), perm=[0, 2, 1, 3])
+
+
+def Attend(g: Writer, q: Name, k: Name, v: Name, mask: Name) -> Name:
+    """From `Heads` of each to [batch, tokens, heads * dim]."""
+
+    def quantise(x: Name) -> tuple[Name, Name]:
+        squared, gain = _squares(g, x)
+        return _round_to_norm(g, x, g.ReduceSum(squared, LAST), gain)
+
+    def across(x: Name) -> Name:
+        return g.Transpose(x, perm=[0, 1, 2, 4, 3])
+
+    def fixed_sum(x: Name) -> Name:
+        return g.Max(g.ReduceSum(g.Round(x).to(np.float64), LAST).to(np.float32), 1.0)
+
+    queries, keys = (g.Gather(g.Shape(x), 2) for x in (q, k))
+    causal = g.Range(0, keys, 1) <= g.Unsqueeze(g.Range(keys - queries, keys, 1), LAST)
+    visible = causal & g.Unsqueeze(mask.to(np.bool_), [1, 2, 3])
+    grouped = g.Concat(g.Shape(k, end=2), LAST, g.Shape(q, start=2), axis=0)
+    root = _sqrt(g, g.Max(g.Shape(q, start=-1).to(np.float32), 1.0))
+    (q, q_scale), (k, k_scale), (v, v_scale) = map(
+        quantise, (g.Reshape(q, grouped), *(g.Unsqueeze(x, [2]) for x in (k, v)))
+    )
+
+    scores = (_integer_product(g, q, across(k)) * across(k_scale)) * (q_scale / root)
+    top = g.ReduceMax(g.Where(visible, scores, -math.inf), LAST)
+    e = _exp(g, g.Where(visible, scores - top, -math.inf))
+    weights = e * across(v_scale)
+    peak = g.Max(g.ReduceMax(weights, LAST), spec.TINY)
+    fixed = weights * (spec.FIXED_ONE / peak)
+    ratio = spec.PROBABILITY_SUM / fixed_sum(fixed)
+    mixed = _integer_product(g, g.Round(fixed * ratio), v) * (peak / ratio / fixed_sum(e * spec.FIXED_ONE))
+    return g.Reshape(g.Transpose(mixed, perm=[0, 3, 1, 2, 4]), [0, 0, -1])

@@ -1,0 +1,1 @@
+"""Any ONNX model as an exact torch module, and back."""

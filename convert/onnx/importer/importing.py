@@ -1,0 +1,215 @@
+"""Any ONNX model as a torch module that gives the same bytes everywhere."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import onnx
+import torch
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, ValueInfoProto
+from torch import Tensor, nn
+
+from ....sparse_ops import BadInput
+from ....sparse_ops.errors import about
+from ....sparse_ops.general import arithmetic, kernels
+from ....sparse_ops.model.exact import Exact
+from ..operators import DTYPES
+from ..tensors import drop_data, external_place
+from .fusing import fused
+from .guards import Guards
+from .nodes import Graph, Node
+from .ordering import sort_nodes
+from .reader import Reader
+from .recognition import is_our_export, recognised_nodes
+
+Learnable = bool | str | Iterable[str] | None
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: torch.dtype | None
+    shape: tuple[int | str, ...] | None  # a free axis has a name, which may be empty
+
+    @classmethod
+    def of(cls, value: ValueInfoProto) -> Self:
+        kind = value.type.tensor_type
+        shape = tuple(
+            x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param for x in kind.shape.dim
+        )
+        return cls(value.name, DTYPES.get(kind.elem_type), shape if kind.HasField("shape") else None)
+
+    def __str__(self) -> str:
+        sizes = ["..."] if self.shape is None else ["?" if size == "" else str(size) for size in self.shape]
+        return f"{self.dtype} [{', '.join(sizes)}]"
+
+    def checked(self, x: Any, device: torch.device) -> Tensor:
+        if isinstance(x, np.ndarray | np.generic):
+            x = torch.from_numpy(np.array(x)).to(device)
+        if not isinstance(x, Tensor):
+            raise BadInput(f"the input '{self.name}' is a {type(x).__name__}, but must be a tensor")
+        fits = self.shape is None or (
+            x.ndim == len(self.shape)
+            and all(isinstance(a, str) or a == b for a, b in zip(self.shape, x.shape, strict=True))
+        )
+        if not fits or self.dtype not in (None, x.dtype):
+            raise BadInput(f"the input '{self.name}' is {x.dtype} {list(x.shape)}, but the model takes {self}")
+        if x.device != device:
+            raise BadInput(f"the input '{self.name}' is on {x.device}, but the model is on {device}")
+        return x
+
+
+class OnnxModule(Exact):
+    """Takes the graph's inputs in order or by name. Gives its output, or a tuple if it has several."""
+
+    graph_digest: Tensor
+
+    def __init__(self, skeleton: ModelProto, graph: Graph, tensors: Mapping[str, Tensor], learnable: set[str]) -> None:
+        """`skeleton` is the model without its initializers' data. One tensor under several names is tied."""
+        super().__init__()
+        self.skeleton, self.graph, self.weights = skeleton, graph, nn.Module()
+        self.inputs = [Input.of(x) for x in skeleton.graph.input if x.name in graph.inputs]
+        self.input_names, self.output_names = graph.inputs, graph.outputs
+        self.guards = Guards.read(skeleton)
+        self._defaults = {x.name: Input.of(x) for x in skeleton.graph.input if x.name in tensors}
+        self._keys: dict[str, str] = {}
+        keys, trained = {}, {id(tensors[name]) for name in learnable}
+        for name, tensor in tensors.items():
+            if id(tensor) not in keys:
+                key = name.replace(".", "/") or "_"  # torch keeps dots for the paths of modules
+                while hasattr(self.weights, key):
+                    key += "_"
+                keys[id(tensor)] = key
+                if id(tensor) in trained:
+                    self.weights.register_parameter(key, nn.Parameter(tensor))
+                else:
+                    self.weights.register_buffer(key, tensor)
+            self._keys[name] = keys[id(tensor)]
+        # As a buffer, so that `get_hash` covers the graph too.
+        described = json.dumps([arithmetic.VERSION, graph.describe(), self._keys], sort_keys=True)
+        digest = torch.tensor(list(hashlib.sha256(described.encode()).digest()), dtype=torch.uint8, device="cpu")
+        self.register_buffer("graph_digest", digest, persistent=False)
+
+    @property
+    def device(self) -> torch.device:
+        return self.graph_digest.device
+
+    @property
+    def initializers(self) -> dict[str, Tensor]:
+        """By ONNX name. The learnable ones are parameters."""
+        held: dict[str, Any] = self.weights._buffers | self.weights._parameters
+        return {name: held[key] for name, key in self._keys.items()}
+
+    @property
+    def nodes(self) -> dict[str, Node]:
+        """By ONNX name, or by first output where a node has no name or shares one."""
+        found: dict[str, Node] = {}
+        for node in self.graph.modules():
+            if isinstance(node, Node):
+                found[node.outputs[0] if node.name in found else node.name] = node
+        return found
+
+    def run(self, feeds: Mapping[str, Any]) -> tuple[Tensor, ...]:
+        kernels.check_subnormals()
+        missing = [name for name in self.input_names if name not in feeds]
+        if odd := missing or [name for name in feeds if name not in self.input_names and name not in self._defaults]:
+            problem = "is missing" if missing else "is unknown"
+            raise BadInput(f"the input '{odd[0]}' {problem}; the model takes {', '.join(self.input_names) or 'none'}")
+        given = {name: x.checked(feeds[name], self.device) for name, x in self._defaults.items() if name in feeds}
+        inputs = [x.checked(feeds[x.name], self.device) for x in self.inputs]
+        if self.guards is not None:
+            self.guards.check(self.input_names, tuple(tuple(x.shape) for x in inputs))
+        with torch.autocast(self.device.type, enabled=False):
+            return tuple(y.contiguous() for y in self.graph(self.initializers | given, self.device, *inputs))
+
+    @torch.compiler.disable
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        feeds = dict(zip(self.input_names, inputs, strict=False))
+        if len(feeds) < len(inputs) or feeds.keys() & named.keys():
+            raise BadInput(f"there are too many inputs; the model takes {', '.join(self.input_names) or 'none'}")
+        outputs = self.run(feeds | named)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{x.name}: {x}" for x in self.inputs)
+        return f"{type(self).__name__}({inputs} -> {', '.join(self.output_names)}; {len(self.graph.nodes)} nodes)"
+
+
+def _learnable_names(wanted: Learnable, tensors: Mapping[str, Tensor], graph: Graph) -> set[str]:
+    if wanted is True:
+        statistics = {name for node in graph if node.op_type == "BatchNormalization" for name in node.inputs[3:]}
+        return {name for name, x in tensors.items() if x.dtype == torch.float32 and x.numel() > 1} - statistics
+    names: set[str] = set()
+    for pattern in [wanted] if isinstance(wanted, str) else wanted or ():
+        found = [pattern] if pattern in tensors else [name for name in tensors if fnmatchcase(name, pattern)]
+        if not (floats := [name for name in found if tensors[name].dtype == torch.float32]):
+            examples = ", ".join([name for name, x in tensors.items() if x.dtype == torch.float32][:3]) or "none"
+            raise BadInput(f"'{pattern}' matches no float32 initializer, so it cannot be learnt; some are: {examples}")
+        names.update(floats)
+    return names
+
+
+def _initializers(model: ModelProto, reader: Reader, wanted: Iterable[str] | None) -> dict[str, Tensor]:
+    """Empties the model's. Those that name the same external bytes share a tensor."""
+    tensors: dict[str, Tensor] = {}
+    shared: dict[Any, Tensor] = {}
+    reader.refused.update("a sparse initializer" for _ in model.graph.sparse_initializer)
+    for proto in model.graph.initializer:
+        if wanted is None or proto.name in wanted:
+            key = external_place(proto) or proto.name, proto.data_type, tuple(proto.dims)
+            tensors[proto.name] = shared[key] = shared[key] if key in shared else reader.tensor(proto)
+        drop_data(proto)
+    return tensors
+
+
+def read_model(path: Path) -> ModelProto:
+    if not path.is_file():
+        raise BadInput(f"{path} does not exist")
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise BadInput(f"{path} is not an ONNX model, or is cut short") from error
+    if not model.graph.output:
+        raise BadInput(f"{path} is not an ONNX model, or has no outputs")
+    return model
+
+
+def model_file(given: str | Path) -> Path:
+    path = Path(given).expanduser()
+    return path / "model.onnx" if path.is_dir() else path
+
+
+def from_onnx(
+    path: str | Path, learnable_parameters: Learnable = None, device: torch.device | str = "cpu"
+) -> OnnxModule:
+    """A module whose outputs are the same bytes on every device and thread count, and in any batch.
+
+    `learnable_parameters` are initializers' names or glob patterns, or True for all the float32 weights.
+    Whatever cannot be made reproducible is refused here, all of it in one message.
+    """
+    model = read_model(path := model_file(path))
+    with about(path):
+        sort_nodes(model)
+        reader, ours = Reader(model, path), is_our_export(model)
+        if ours and learnable_parameters:
+            raise BadInput("a samebits export holds integers, which cannot be learnt; use `samebits finetune`")
+        for value in (*model.graph.input, *model.graph.output):
+            reader.check_value(value)
+        nodes = recognised_nodes(model, reader) if ours else reader.nodes(model.graph.node, "", {})
+        stored = {x.name for x in model.graph.initializer}
+        inputs = [x.name for x in model.graph.input if x.name not in stored]
+        outputs = [x.name for x in model.graph.output]
+        graph = Graph(inputs, fused(nodes, outputs), outputs)
+        tensors = _initializers(model, reader, graph.captured if ours else None)
+        reader.finish()
+        if undefined := [name for name in graph.captured if name not in tensors]:
+            raise BadInput(f"'{undefined[0]}' is read before anything gives it")
+        # Parsed afresh, because protobuf frees nothing that a message once held.
+        skeleton = ModelProto.FromString(model.SerializeToString())
+        return OnnxModule(skeleton, graph, tensors, _learnable_names(learnable_parameters, tensors, graph)).to(device)

@@ -1,0 +1,148 @@
+"""Finds the operations of `samebits export` in a graph, and hands them back to our kernels."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from onnx import ModelProto, NodeProto, numpy_helper
+from torch import Tensor
+
+from ....sparse_ops import BadInput, DenseLinear, formats
+from ....sparse_ops.backends import ops
+from ....sparse_ops.batch import Batch
+from ....sparse_ops.formats.packed import Packed, row_chunks
+from ....sparse_ops.model.matrix import Matrix
+from ....sparse_ops.model.modules import Embedding
+from ..export.bodies import foreign_function
+from ..export.emitter import DOMAIN
+from ..tensors import read_tensor
+from .nodes import Node
+from .reader import Reader
+
+SPARSE_BELOW = 0.75  # of entries that are not zero; the bits are the same either way
+
+
+def _on_backend(name: str) -> Callable[..., Tensor]:
+    return lambda x, *others: getattr(ops(x), name)(x, *others)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    if mask.shape != (len(k), k.shape[2]):
+        raise BadInput(f"attention_mask is {list(mask.shape)}, but must be [{len(k)}, {k.shape[2]}]")
+    head_dim, (q, k, v) = q.shape[3], (x.transpose(1, 2).flatten(2) for x in (q, k, v))
+    return ops(q).attend(q, k, v, Batch(None, mask), 0, head_dim)
+
+
+OPERATIONS: dict[str, Callable[..., Tensor]] = {
+    "RMSNorm": _on_backend("rms_norm"),
+    "HeadNorm": _on_backend("head_norm"),
+    "Residual": _on_backend("add"),
+    "Gate": _on_backend("gate"),
+    "Rotary": _on_backend("rotary"),
+    "Rotate": _on_backend("rotate"),
+    "Heads": lambda x, head_dim: x.unflatten(2, (-1, int(head_dim))).transpose(1, 2),
+    "Attend": _attend,
+}
+PARTS = ("Quantise", "Product")  # of a linear layer, which ends in a Rescale
+
+
+def is_our_export(model: ModelProto) -> bool:
+    if not any(function.domain == DOMAIN for function in model.functions):
+        return False
+    if fault := foreign_function(model):
+        raise BadInput(fault)
+    return True
+
+
+def _packed(integers: Tensor, scales: Tensor, may_be_sparse: bool) -> Packed:
+    dense = {"values": integers, "scales": scales}
+    is_sparse = may_be_sparse and integers.count_nonzero() <= SPARSE_BELOW * integers.numel()
+    return formats.checked(integers.shape[1], formats.Sparse16.without_zeros(dense) if is_sparse else dense)
+
+
+class _Rebuilder:
+    def __init__(self, model: ModelProto, path: Path) -> None:
+        self.path, self.stored = path, {x.name: x for x in model.graph.initializer}
+        self.makers = {name: node for node in model.graph.node for name in node.output}
+        self.matrices: dict[tuple[str, ...], Matrix] = {}
+
+    def _maker(self, name: str, *kinds: str) -> NodeProto:
+        node = self.makers.get(name)
+        if node is None or node.op_type not in kinds or (node.domain == DOMAIN) != (node.op_type in PARTS):
+            raise BadInput(f"'{name}' does not come from a {' or '.join(kinds)}")
+        return node
+
+    def _tensor(self, name: str) -> Tensor:
+        if name not in self.stored:
+            raise BadInput(f"'{name}' is not an initializer")
+        return read_tensor(self.stored[name], self.path)
+
+    def _matrix(self, planes: list[str], scales: str, may_be_sparse: bool) -> Matrix:
+        """A tied head finds the embedding's."""
+        if (key := (*planes, scales)) not in self.matrices:
+            high, low = (torch.cat([self._tensor(name) for name in planes[side::2]]).T for side in range(2))
+            integers = ((high.short() - 128) * 256 + low).contiguous()
+            self.matrices[key] = Matrix(_packed(integers, self._tensor(scales), may_be_sparse))
+        return self.matrices[key]
+
+    def _products(self, name: str) -> list[NodeProto]:
+        node = self._maker(name, "Product", "Add")
+        return [node] if node.op_type == "Product" else [x for part in node.input for x in self._products(part)]
+
+    def _check_columns(self, products: list[NodeProto], quantised: str) -> None:
+        """Each product must take its own run of the vector's columns."""
+        first = 0
+        for product in products:
+            source, width = product.input[0], len(self._tensor(product.input[1])) if len(products) > 1 else 0
+            if len(products) > 1:
+                source, *limits = self._maker(source, "Slice").input
+                start, end, axis = (numpy_helper.to_array(self._maker(x, "Constant").attribute[0].t) for x in limits)
+                if (start, axis) != (first, -1) or (
+                    end < first + width if product is products[-1] else end != first + width
+                ):
+                    raise BadInput("its products do not take the columns in turn")
+            if source != quantised:
+                raise BadInput("its products and its scale come from different vectors")
+            first += width
+
+    def linear(self, rescale: NodeProto) -> tuple[Any, list[str]]:
+        sums, offsets, scales, token_scale = rescale.input
+        quantise, products = self._maker(token_scale, "Quantise"), self._products(sums)
+        self._check_columns(products, quantise.output[0])
+        matrix = self._matrix([name for product in products for name in product.input[1:]], scales, True)
+        totals = [matrix.packed.integers(rows).sum(1) for rows in row_chunks(matrix.rows, matrix.columns)]
+        if not torch.equal(torch.cat(totals).double() * 2**15, self._tensor(offsets)):
+            raise BadInput(f"'{offsets}' does not match its weights")
+        return DenseLinear(matrix), quantise.input[:1]
+
+    def embedding(self, embed: NodeProto) -> tuple[Any, list[str]]:
+        return Embedding(self._matrix(embed.input[1:3], embed.input[3], False)), embed.input[:1]
+
+
+def recognised_nodes(model: ModelProto, reader: Reader) -> list[Node]:
+    """From the outputs backwards, so that the parts of each linear layer drop out."""
+    rebuilder, needed, nodes = _Rebuilder(model, reader.path), {x.name for x in model.graph.output}, []
+    for proto in model.graph.node:
+        if (proto.domain, proto.op_type) == (DOMAIN, "Embed"):  # first, so that a tied matrix stays dense
+            rebuilder.embedding(proto)
+    for proto in reversed(model.graph.node):
+        if needed.isdisjoint(proto.output):
+            continue
+        name, op = proto.name or proto.output[0], proto.op_type
+        try:
+            if proto.domain != DOMAIN:
+                node = reader.node(proto)
+            elif op in OPERATIONS:
+                node = Node(name, op, OPERATIONS[op], proto.input, proto.output, {})
+            elif op in ("Rescale", "Embed"):
+                module, inputs = (rebuilder.embedding if op == "Embed" else rebuilder.linear)(proto)
+                node = Node(name, op, module, inputs, proto.output, {})
+            else:
+                raise BadInput("it is used outside a linear layer")
+        except (ValueError, RuntimeError) as error:
+            raise BadInput(f"it is a samebits export that has been changed: {op} '{name}': {error}") from error
+        if node is not None:
+            nodes.append(node)
+            needed.update(node.reads)
+    return nodes[::-1]

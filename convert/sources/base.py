@@ -1,0 +1,91 @@
+"""The model that a conversion starts from. Its weights are read one at a time."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from ...sparse_ops import BadInput, DoubleSparseLegacy
+from ...sparse_ops.formats.packed import Packed, check_finite
+from ..checkpoint.config import architecture, from_stock
+from .names import FIELDS, refuse_leftovers
+from .stock import check_against_stock
+from .weights import Readers
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+Layer = Tensor | DoubleSparseLegacy | Packed
+LayerReaders = Mapping[str, Callable[[int, int], Layer]]  # by module name; each takes the layer's m and n
+
+
+@dataclass
+class BaseModel:
+    """Making one refuses any tensor or setting that the exact model would not use."""
+
+    stock_config: Any  # as stock transformers reads it
+    readers: Readers  # of floats, by their names in transformers
+    generation_config: GenerationConfig | None = None
+    folder: Path | None = None
+    layers: LayerReaders = field(default_factory=dict)  # those that come in another form, with or without floats
+
+    def __post_init__(self) -> None:
+        self.config = from_stock(self.stock_config)
+        shapes = architecture(self.config).tensor_shapes()
+        refuse_leftovers(self.readers, shapes)
+        given = {*self.layers, *["lm_head"] * (self.config.tie_word_embeddings and "model.embed_tokens" in self.layers)}
+        for name in shapes:
+            if (layer := name.removesuffix(".weight")) not in given and not self.is_compressed(layer):
+                self._reader(name)
+        check_against_stock(architecture(self.config), self.stock_config)
+        # transformers does the same with two different matrices under a config that ties them.
+        if self.config.tie_word_embeddings and EMBEDDING in self.readers and HEAD in self.readers:
+            embedding, head = (self.weight(name, *shapes[name]) for name in (EMBEDDING, HEAD))
+            self.config.tie_word_embeddings = embedding.data_ptr() == head.data_ptr() or torch.equal(embedding, head)
+        self.architecture = architecture(self.config)
+
+    def with_layers(self, layers: LayerReaders) -> Self:
+        (other := copy.copy(self)).layers = {**self.layers, **layers}
+        return other
+
+    def layer(self, name: str, m: int, n: int) -> Layer:
+        return self.layers[name](m, n) if name in self.layers else self.weight(f"{name}.weight", m, n)
+
+    def original(self, name: str, m: int, n: int) -> Tensor | None:
+        """The floats that a layer in another form stands for, if they are here too."""
+        return self.weight(f"{name}.weight", m, n) if f"{name}.weight" in self.readers else None
+
+    def dense(self, name: str, m: int, n: int) -> Tensor:
+        """The layer as float32, whatever its form."""
+        match layer := self.layer(name, m, n):
+            case DoubleSparseLegacy():
+                return torch.matmul(*layer.dense())
+            case Packed():
+                return layer.floats()
+        return layer.float()
+
+    def is_compressed(self, layer: str) -> bool:
+        """It may itself be a whole model of the published kernel's layers, which have no dense weight."""
+        return any(f"{layer}.{field}" in self.readers for field in FIELDS)
+
+    def _reader(self, name: str) -> Callable[[], Tensor]:
+        if name in (EMBEDDING, HEAD) and name not in self.readers and self.config.tie_word_embeddings:
+            name = HEAD if HEAD in self.readers else EMBEDDING
+        if name not in self.readers:
+            hint = "; give it as --tensors_path too" if self.is_compressed(name.rpartition(".")[0]) else ""
+            raise BadInput(f"the base model has no tensor {name}{hint}")
+        return self.readers[name]
+
+    def weight(self, name: str, *shape: int) -> Tensor:
+        tensor = self._reader(name)()
+        if tensor.shape != shape or tensor.layout != torch.strided or not tensor.is_floating_point():
+            raise BadInput(
+                f"{name} is {tensor.dtype} {list(tensor.shape)}, but the config implies floats {list(shape)}"
+            )
+        tensor = tensor.float() if tensor.element_size() == 1 else tensor  # torch can do little with float8
+        check_finite(tensor, f"the base model's {name}")
+        return tensor

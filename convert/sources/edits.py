@@ -1,0 +1,48 @@
+"""Finds what was done to a model in memory that neither its config nor its weights record."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...sparse_ops import BadInput
+from .names import FIELDS
+from .stock import stock_skeleton
+
+# These libraries move tensors and record outputs through hooks, which change no result.
+PLUMBING = ("accelerate.", "transformers.")
+
+
+def _is_plumbing(function: Any) -> bool:
+    return (getattr(getattr(function, "func", function), "__module__", None) or "").startswith(PLUMBING)
+
+
+def _edit(module: nn.Module, stock: nn.Module) -> str | None:
+    if type(module).forward is not type(stock).forward:
+        return f"is a {type(module).__name__}, where its config gives a {type(stock).__name__}"
+    own_forward = vars(module).get("forward", module.forward)
+    if getattr(own_forward, "__func__", None) is not type(stock).forward and not (
+        hasattr(own_forward, "func") and _is_plumbing(own_forward)
+    ):
+        return "has had its forward replaced"
+    if not all(map(_is_plumbing, [*module._forward_pre_hooks.values(), *module._forward_hooks.values()])):
+        return "has a forward hook"
+    for key, expected in vars(stock).items():
+        matters = key in ("is_causal", "sliding_window") or (type(expected) is float and "dropout" not in key)
+        if matters and getattr(module, key, None) != expected:
+            return f"has {key}={getattr(module, key, None)}, where its config gives {expected}"
+    if hasattr(stock, "inv_freq"):  # `.half()` and `.bfloat16()` round it
+        ours, theirs = module.get_buffer("inv_freq").cpu().float(), stock.get_buffer("inv_freq")
+        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=2**-7, atol=2**-24):
+            return "has other frequencies than its config gives"
+    return None
+
+
+def refuse_edits(model: Any) -> None:
+    """The exact model is built from the config and the weights alone, so it would lose any other change."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name, stock in stock_skeleton(model.config).named_modules():
+        if hasattr(modules.get(name), FIELDS[0]):  # a layer of the published kernel
+            continue
+        if edit := _edit(modules[name], stock) if name in modules else "is missing":
+            raise BadInput(f"{name or 'the model'} {edit}; the exact model would lose that, so undo it first")

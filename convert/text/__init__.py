@@ -1,0 +1,1 @@
+"""Users' texts, files and chats, as token ids."""

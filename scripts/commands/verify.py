@@ -1,0 +1,135 @@
+"""Run a checkpoint or an ONNX model on every kernel and runtime present, and compare the hashes."""
+
+import argparse
+import json
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from samebits.scripts.cli import (
+    DIFFERENT,
+    OK,
+    option,
+    overwrite_option,
+    positive,
+    print_table,
+    staged_outputs,
+    status,
+    with_suffix,
+)
+from samebits.scripts.commands import verify_onnx
+
+if TYPE_CHECKING:
+    from samebits.sparse_ops.parallel.ranks import Ranks
+    from samebits.verify import Verdict
+
+TEXT_TOKENS = 1024
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CKPT|MODEL.onnx")
+    option(
+        parser, "devices", type=lambda x: x.replace(",", " ").split(), help="such as cpu,cuda (default: all present)"
+    )
+    option(parser, "onnx", metavar="DIR", help="an export to check (default: a temporary one)")
+    source = parser.add_mutually_exclusive_group()
+    option(source, "prompt", metavar="TEXT", help="the input (default: seeded token ids)")
+    option(source, "text", type=Path, metavar="FILE", help="take the input from the start of a UTF-8 file")
+    option(source, "seed", type=int, help="of the token ids (default: 0)")
+    option(source, "replay", type=Path, metavar="FILE", help="run a receipt again")
+    option(parser, "tokens", type=positive, help=f"how many to use (default: 48 seeded, {TEXT_TOKENS} of a file)")
+    option(parser, "inputs", metavar="FILE", help="an ONNX model's inputs, as .npz or .safetensors (default: seeded)")
+    option(parser, "expect", metavar="HASH", help="the output hash that someone else got")
+    option(parser, "base_model", metavar="MODEL", help="rebuild from the sources, and compare with stock float32")
+    option(parser, "tensors_path", metavar="DIR", help="the factors that go with --base_model")
+    option(parser, "receipt", type=Path, metavar="FILE", help="if all runs agree, write a receipt")
+    option(
+        parser, "report", type=with_suffix(".html", ".xlsx", ".csv"), metavar="FILE", help="write .html, .xlsx or .csv"
+    )
+    option(
+        parser,
+        "reproducer",
+        type=Path,
+        metavar="FILE",
+        help="for a differing module's inputs (default: a temporary file)",
+    )
+    overwrite_option(parser)
+    option(parser, "json", action="store_true", help="print JSON instead of a table")
+
+
+def print_verdict(verdict: "Verdict") -> None:
+    if verdict.runs:
+        print(f"model   {verdict.model_hash}\ninput   {verdict.input_hash}\noutput  {verdict.output_hash}\n")
+        rows = ([x.runner, x.device, (x.hash or "none")[:16], f"{x.seconds:.2f}", x.kernel] for x in verdict.runs)
+        print_table(["runner", "device", "hash", ">seconds", "kernel"], rows)
+        print()
+    if quality := verdict.quality:
+        print(
+            f"against stock float32 transformers on {quality.tokens} tokens: "
+            f"mean KL {quality.mean_kl:.2e}, top-1 agreement {quality.top1_agreement:.1%}"
+        )
+    for problem in verdict.problems:
+        print(f"FAILED: {problem}")
+    for divergence in verdict.divergences:
+        print(divergence)
+    if verdict.ok and len(verdict.runs) > 1:
+        split = f", with the model split over {verdict.world_size} processes" if verdict.world_size > 1 else ""
+        print(f"OK: all {len(verdict.runs)} runs gave the same bytes{split}")
+
+
+def _verdict(args: argparse.Namespace, ranks: "Ranks", say: Callable[[str], None]) -> "Verdict":
+    from samebits.convert.text.tokens import read_pieces
+    from samebits.sparse_ops import BadInput
+    from samebits.verify import verify_checkpoint
+    from samebits.verify.divergence import check_reproducers
+    from samebits.verify.receipts.kinds import Receipt
+    from samebits.verify.receipts.replay import replay_receipt
+
+    if args.reproducer:
+        ranks.from_first(lambda: check_reproducers(args.reproducer, args.overwrite))
+    shared = {"devices": args.devices, "tensor_parallel": True, "onnx": args.onnx, "reproducer": args.reproducer}
+    if args.replay:
+        for name in ("tokens", "expect", "base_model", "tensors_path", "receipt"):
+            if getattr(args, name) is not None:
+                raise BadInput(f"--{name} does not go with --replay")
+        receipt = ranks.from_first(lambda: Receipt.read(args.replay))
+        return replay_receipt(args.checkpoint, receipt, status=say, **shared)
+    ranks.from_first(lambda: args.text and args.text.stat().st_size)  # a wrong path is an error before the long part
+    return verify_checkpoint(
+        args.checkpoint,
+        prompt=read_pieces(args.text) if args.text else args.prompt,
+        tokens=args.tokens or (TEXT_TOKENS if args.text else None),
+        seed=args.seed or 0,
+        expect=args.expect,
+        base_model=args.base_model,
+        tensors_path=args.tensors_path,
+        with_receipt=args.receipt is not None,
+        status=say,
+        **shared,
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from samebits.sparse_ops.parallel.ranks import join_ranks
+
+    if args.inputs is not None or verify_onnx.is_onnx(args.checkpoint):
+        return verify_onnx.run(args, print_verdict)
+    ranks = join_ranks()
+    with ExitStack() as stack, status() as say:
+        receipt, report = ranks.from_first(lambda: staged_outputs(stack, args.overwrite, args.receipt, args.report))
+        verdict = _verdict(args, ranks, say)
+        if ranks.rank:  # a failing status here would have torchrun stop rank 0 before it had said why
+            return OK
+        if receipt and verdict.receipt:
+            verdict.receipt.write(receipt)
+        if report:
+            from samebits.verify.report.page import write_report
+
+            write_report(report, verdict)
+    if args.json:
+        print(json.dumps(verdict.as_json(), indent=1))
+    else:
+        print_verdict(verdict)
+        verify_onnx.print_receipt(args, verdict)
+    return OK if verdict.ok else DIFFERENT

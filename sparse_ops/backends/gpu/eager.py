@@ -1,0 +1,115 @@
+"""The Triton back end: each operation is launched as it is called."""
+
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from ...batch import Batch
+from ...errors import BadInput
+from ...formats.packed import Packed
+from ...formats.sparse import Sparse16
+from . import elementwise, rows, tiles, vectors
+from .attention import DeviceSlots, device_table
+from .launch import INTERPRETED
+
+FEW_TOKENS = 8
+
+
+def _operands(*tensors: Tensor) -> list[Tensor]:
+    """The kernels take addresses, so what they assume is checked here."""
+    if len(devices := {x.device for x in tensors}) > 1:
+        raise BadInput(f"the operands are on different devices: {', '.join(sorted(map(str, devices)))}")
+    if not (tensors[0].is_cpu if INTERPRETED else tensors[0].is_cuda):
+        wanted = (
+            "the cpu while TRITON_INTERPRET is set" if INTERPRETED else "a GPU, or on the cpu with TRITON_INTERPRET=1"
+        )
+        raise BadInput(f"the operands are on {tensors[0].device}, but the Triton kernels run on {wanted}")
+    return [(x.float() if x.is_floating_point() else x).contiguous() for x in tensors]
+
+
+def _expect(agreed: bool, operation: str, *tensors: Tensor) -> None:
+    if not agreed:
+        raise BadInput(f"{operation} cannot take the shapes {', '.join(str(list(x.shape)) for x in tensors)}")
+
+
+class Triton:
+    replays_graphs = not INTERPRETED
+
+    def __init__(self) -> None:
+        self._used: set[str] = set()
+
+    @property
+    def kernels_used(self) -> list[str]:
+        return sorted(self._used)
+
+    def describe(self, device: str) -> str:
+        return f"{torch.cuda.get_device_name(device)}: {', '.join(self.kernels_used)}"
+
+    def note(self, *kernels: str) -> None:
+        self._used.update(kernels)
+
+    def embed(self, ids: Tensor, matrix: Packed) -> Tensor:
+        return elementwise.embed(_operands(ids, matrix.scales)[0], matrix)
+
+    def linear(self, x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
+        x, _, *biases = _operands(x, matrix.scales, *([] if bias is None else [bias]))
+        _expect(x.shape[-1] == matrix.columns and all(b.shape == (matrix.rows,) for b in biases), "linear", x, *biases)
+        flat, bias = x.view(-1, matrix.columns), biases[0] if biases else None
+        runs = matrix.runs if isinstance(matrix, Sparse16) else None
+        few = 0 < len(flat) <= FEW_TOKENS
+        self.note(f"{'sparse' if runs else 'dense'} {'rows' if few else 'tiles'}")
+        if not few:
+            y = tiles.product(flat, matrix, runs, bias)
+        else:
+            y = rows.sparse_product(flat, runs, matrix.scales, bias) if runs else rows.dense_product(flat, matrix, bias)
+        return y.view(*x.shape[:-1], matrix.rows)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: Tensor) -> Tensor:
+        _expect(weight.shape == x.shape[-1:] and eps.numel() == 1, "rms_norm", x, weight, eps)
+        return vectors.rms_norm(*_operands(x, weight, eps))
+
+    def head_norm(self, x: Tensor, weight: Tensor, eps: Tensor) -> Tensor:
+        _expect(x.shape[-1] % len(weight) == 0, "head_norm", x, weight)
+        return self.rms_norm(x.unflatten(-1, (-1, len(weight))), weight, eps).flatten(-2)
+
+    def rotary(self, positions: Tensor, frequencies: Tensor, amplitude: Tensor) -> Tensor:
+        return elementwise.rotary(*_operands(positions, frequencies, amplitude))
+
+    def rotate(self, x: Tensor, cos_sin: Tensor) -> Tensor:
+        dim = cos_sin.shape[-1]
+        _expect(x.shape[:-1] == cos_sin.shape[:-1] and x.shape[-1] % dim == dim % 2 == 0, "rotate", x, cos_sin)
+        return elementwise.rotate(*_operands(x, cos_sin))
+
+    def gate(self, x: Tensor, up: Tensor) -> Tensor:
+        _expect(x.shape == up.shape, "gate", x, up)
+        return elementwise.gate(*_operands(x, up))
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        _expect(a.shape == b.shape, "add", a, b)
+        return elementwise.add(*_operands(a, b))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, layer: int, head_dim: int) -> Tensor:
+        if isinstance(batch.slots, DeviceSlots):  # a CUDA graph's
+            return batch.slots.attend(layer, q, k, v, batch.mask)
+        stored, asked, layer = batch.place(q, k, layer, head_dim)
+        cache, spans = stored.cache, list(zip(asked.spans, stored.spans, strict=True))
+        mask = q.new_ones(len(spans), stored.keys, dtype=torch.int64) if batch.mask is None else batch.mask
+        q, k, v, mask, _ = _operands(q, k, v, mask if mask.dtype == torch.int64 else mask.bool().long(), cache.scales)
+        width, counts = cache.kv_heads * cache.head_dim, [(ours.new, theirs.new) for ours, theirs in spans]
+        fits = 0 <= layer < len(cache.scales) and mask.shape == (len(spans), stored.keys) and len(q) == len(k)
+        alike = k.shape == v.shape and k.shape[2] == width and q.shape[1] <= k.shape[1] and q.shape[2] % width == 0
+        _expect(fits and alike and sum(new for _, new in counts) == k.shape[:2].numel(), "attend", q, k, v, mask)
+
+        whole, parts, first, done = DeviceSlots.of(cache, device_table(stored)), [], 0, 0
+        for (queries, new), alike_ones in groupby(counts):  # sequences that add as many tokens share their launches
+            rows = len(list(alike_ones))
+            some = slice(first, first + rows)
+            q_part, k_part, v_part = (
+                x.flatten(0, 1)[done : done + rows * count].view(rows, count, -1)
+                for x, count in ((q, queries), (k, new), (v, new))
+            )
+            y = whole._replace(table=whole.table[some]).attend(layer, q_part, k_part, v_part, mask[some])
+            parts.append(y.flatten(0, 1))
+            first, done = first + rows, done + rows * new
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(q.shape)

@@ -1,0 +1,78 @@
+"""The native back end that runs each operation as it is called."""
+
+import os
+from array import array
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...batch import Batch
+from ...cache import Slots
+from ...errors import BadInput
+from . import _core  # type: ignore[attr-defined]
+from .assembler import Assembler, Op, as_operand, buffer, encode
+
+Shape = tuple[int, int, int, int]  # as in csrc/program.h
+PRODUCT_KERNELS = ("sparse rows", "sparse tiles", "dense rows", "dense tiles")  # `Used` in program.h
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor can run, fastest first."""
+    return list(_core.instruction_sets().split())
+
+
+def step_shape(tokens: int, slots: Slots) -> Shape:
+    return tokens, len(slots.spans), slots.keys, slots.cache.capacity
+
+
+def mask_operand(mask: Tensor | None, slots: Slots) -> Tensor | None:
+    return (
+        mask
+        if mask is None
+        else as_operand(mask if mask.shape[1] == slots.keys else mask[:, : slots.keys], torch.int64)
+    )
+
+
+class Native(Assembler):
+    """Our CPU kernels for one instruction set: by default `SAMEBITS_ISA`, or else the fastest."""
+
+    def __init__(self, isa: str | None = None) -> None:
+        present = instruction_sets()
+        self.isa = isa or os.environ.get("SAMEBITS_ISA") or present[0]
+        if self.isa not in present:
+            raise BadInput(f"this processor cannot run the instruction set '{self.isa}'; it has {', '.join(present)}")
+        self._used = 0
+
+    @property
+    def kernels_used(self) -> list[str]:
+        """As the core reported them."""
+        return [name for bit, name in enumerate(PRODUCT_KERNELS) if self._used >> bit & 1]
+
+    def describe(self, device: str) -> str:
+        return f"{self.isa} ×{torch.get_num_threads()}: {', '.join(self.kernels_used)}".removesuffix(": ")
+
+    def run(self, code: Any, buffers: Any, shape: Shape) -> None:
+        """Both tables are int64 arrays."""
+        self._used |= _core.run(self.isa, torch.get_num_threads(), code, buffers, shape)
+
+    def _run_one(self, op: Op, sizes: tuple[int, ...], operands: list[Any], shape: Shape) -> None:
+        buffers = array("q", [field for operand in operands for field in buffer(operand)])
+        self.run(array("q", encode(op, False, sizes, range(len(operands)))), buffers, shape)
+
+    def emit(self, op: Op, sizes: tuple[int, ...], x: Tensor, width: int, others: list[Any]) -> Tensor:
+        leading = x.shape[:-1] if x.is_floating_point() else x.shape
+        y = x.new_empty(*leading, width, dtype=torch.float32)
+        if tokens := leading.numel():
+            self._run_one(op, sizes, [x, y, *others], (tokens, 0, 0, 0))
+        return y
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, layer: int, head_dim: int) -> Tensor:
+        stored, asked, layer = batch.place(q, k, layer, head_dim)
+        cache, y = stored.cache, q.new_empty(q.shape, dtype=torch.float32)
+        sizes = (cache.head_dim, cache.kv_heads, layer, q.shape[2] // cache.head_dim)
+        operands = [as_operand(k), as_operand(v), cache.integers, cache.scales, stored.table]
+        self._run_one(Op.STORE, sizes, operands, step_shape(k.shape[0] * k.shape[1], stored))
+        operands = [as_operand(q), y, cache.integers, cache.scales, asked.table, mask_operand(batch.mask, asked)]
+        self._run_one(Op.ATTEND, sizes, operands, step_shape(q.shape[0] * q.shape[1], asked))
+        return y

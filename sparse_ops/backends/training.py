@@ -1,0 +1,118 @@
+"""The back end that makes the decoder differentiable, with the non-zeros of its sparse factors as parameters."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .. import formats
+from ..batch import Batch
+from ..errors import BadInput
+from ..formats.packed import Packed
+from ..formats.sparse import Sparse16
+from ..general import functions, kernels, layers
+from ..general import operations as exact
+from ..general.randomness import dropout
+from . import ops
+from .reference import Reference
+
+
+@dataclass(frozen=True)
+class Tracked:
+    """An activation. The modules cut a plain tensor off from its gradient, but pass anything else on."""
+
+    x: Tensor
+
+
+def _spread(values: Tensor, places: Tensor, shape: tuple[int, int]) -> Tensor:
+    return values.new_zeros(math.prod(shape)).scatter_(0, places, values).view(shape)
+
+
+# The dense matrix is made again for the backward pass, which is cheaper than keeping every one.
+_sparse_product = exact.differentiable(
+    lambda x, values, *pattern: kernels.product(x, _spread(values, *pattern).T),
+    lambda gradient, x, values, *pattern: kernels.product(gradient, _spread(values, *pattern)),
+    lambda gradient, x, values, places, _: kernels.product(gradient.T, x).flatten().gather(0, places),
+)
+
+
+class Factor:
+    """A sparse matrix whose non-zeros are float32 while they are trained."""
+
+    def __init__(self, matrix: Sparse16, device: torch.device) -> None:
+        self.matrix, self.shape, places = (
+            matrix,
+            (matrix.rows, matrix.columns),
+            matrix.pattern().flatten().nonzero()[:, 0],
+        )
+        self.values, self.places = nn.Parameter(matrix.floats().flatten()[places].to(device)), places.to(device)
+
+    def packed(self) -> Packed:
+        """Quantised again, with the same mask: a value that would round to 0 takes the smallest step instead."""
+        values, places = self.values.detach().cpu(), self.places.cpu()
+        dense = dict(formats.quantise(_spread(values, places, self.shape), False, self.matrix.BITS).tensors)
+        integers = dense["values"].flatten()[places]
+        integers = torch.where(integers == 0, torch.where(values < 0, -1, 1).to(integers.dtype), integers)
+        return self.matrix.checked(self.shape[1], dense | {"values": integers, "mask": self.matrix.tensors["mask"]})
+
+
+class Training:
+    """Each operation in the general arithmetic. The model stays on the CPU, and this computes on `device`."""
+
+    def __init__(self, matrices: Iterable[tuple[str, Packed]], device: torch.device) -> None:
+        self.device, self.beneath = device, ops(torch.empty(0, device="cpu"))
+        self.factors: dict[str, Factor] = {}
+        self._weights: dict[int, Factor | Tensor] = {}
+        for name, matrix in matrices:
+            if isinstance(matrix, Sparse16):
+                self.factors[name] = Factor(matrix, device)
+            self._weights[matrix.scales.data_ptr()] = self.factors.get(name) or matrix.floats().to(device)
+        self.use_dropout(0.0, "")
+
+    def use_dropout(self, p: float, seed: str) -> None:
+        """On attention's probabilities, from now on."""
+        self._dropout, self._seeds = p, (f"{seed}/{count}" for count in itertools.count())
+
+    def embed(self, ids: Tensor, matrix: Packed) -> Tracked:
+        return Tracked(matrix.floats(ids).to(self.device))
+
+    def linear(self, x: Tracked, matrix: Packed, bias: Tensor | None) -> Tracked:
+        weight, rows = self._weights[matrix.scales.data_ptr()], x.x.flatten(0, -2)
+        if isinstance(weight, Factor):
+            y = _sparse_product(rows, weight.values, weight.places, weight.shape)
+        else:
+            y = exact.matmul(rows, weight.T)
+        return Tracked((y if bias is None else y + bias.to(self.device)).unflatten(0, x.x.shape[:-1]))
+
+    def rms_norm(self, x: Tracked, weight: Tensor, eps: Tensor) -> Tracked:
+        heads = x.x.unflatten(-1, (-1, len(weight)))
+        return Tracked(layers.rms_norm(heads, [-1], weight.to(self.device), float(eps)).flatten(-2))
+
+    head_norm = rms_norm
+
+    def rotary(self, positions: Tensor, frequencies: Tensor, amplitude: Tensor) -> Tensor:
+        return Reference().rotary(positions, frequencies, amplitude).to(self.device)
+
+    def rotate(self, x: Tracked, cos_sin: Tensor) -> Tracked:
+        halves = x.x.unflatten(-1, (-1, cos_sin.shape[-1])).chunk(2, -1)
+        return Tracked(torch.cat(layers.rotate(*halves, *cos_sin.unsqueeze(-2).chunk(2, -1)), -1).flatten(-2))
+
+    def gate(self, x: Tracked, up: Tracked) -> Tracked:
+        return Tracked(exact.apply(x.x, functions.silu) * up.x)
+
+    def add(self, a: Tracked, b: Tracked) -> Tracked:
+        return Tracked(a.x + b.x)
+
+    def attend(self, q: Tracked, k: Tracked, v: Tracked, batch: Batch, layer: int, head_dim: int) -> Tracked:
+        if (batch.mask, batch.slots, batch.starts) != (None, None, None):
+            raise BadInput("a model is trained on whole rows, with no padding or cache")
+        queries, keys, values = (x.x.unflatten(2, (-1, head_dim)).transpose(1, 2) for x in (q, k, v))
+        places = torch.arange(keys.shape[2], device=self.device)
+        hidden = places > places[-queries.shape[2] :, None]
+        scores = layers.grouped_matmul(queries * (1 / math.sqrt(head_dim)), keys.mT)
+        chances = layers.masked_softmax(scores.masked_fill(hidden, -math.inf))
+        chances = dropout(chances, self._dropout, seed=next(self._seeds))
+        return Tracked(layers.grouped_matmul(chances, values).transpose(1, 2).flatten(2))

@@ -1,0 +1,120 @@
+// Instruction to Step.
+#include "../step.h"
+
+namespace samebits {
+namespace {
+
+constexpr Index MAX_WIDTH = 1 << 17, MAX_ROWS = 1 << 24, MAX_KEYS = 1 << 20;
+
+// Operands 3 and 4 are the scales and the values. A format's other tensors follow, in the order of its `OPERANDS`.
+Matrix check_matrix(const Operands& in) {
+    Matrix m{};
+    m.rows = in.size(0, MAX_ROWS, "row count");
+    m.columns = in.size(1, MAX_WIDTH, "width");
+    m.format = Format(in.size(2, FORMAT_COUNT - 1, "format", 0));
+    m.words = ceil_div(m.columns, WORD);
+    m.scales = in.array<float>(3, 1, m.rows, "row scales");
+    if (m.narrow()) m.values = in.array<int8_t>(4, 1, WORD, "values") + WORD;
+    else m.values = in.array<int16_t>(4, 1, WORD, "values") + WORD;
+    m.count = in.buffer(4, "values").bytes / (m.narrow() ? 1 : 2) - (m.words + 2) * WORD;
+    require(m.sparse() ? m.count >= 0 : m.count == m.rows * m.columns, "values");
+    int next = 5;
+    if (m.narrow()) m.multipliers = in.array<uint8_t>(next++, 1, m.rows * m.words * (WORD / GROUP), "multipliers");
+    if (m.sparse()) {
+        m.mask = in.array<uint8_t>(next++, 1, m.rows * m.words * 8, "mask");
+        m.row_offsets = in.array<int64_t>(next, 1, m.rows + 1, "row offsets");
+    }
+    return m;
+}
+
+void check_cache(Step& s, const Operands& in, const Shape& shape) {
+    s.head_dim = in.size(0, MAX_HEAD_DIM, "head size");
+    s.kv_heads = in.size(1, MAX_WIDTH / s.head_dim, "number of key heads");
+    require(shape.capacity > 0 && shape.capacity % PAGE == 0 && shape.capacity <= INT32_MAX, "cache capacity");
+    const Index layer = in.size(2, MAX_ROWS, "layer", 0), padded = round_up(s.head_dim, 16);
+    const Index scales = s.kv_heads * 2 * shape.capacity;
+    s.cache = in.array<int16_t>(2, layer + 1, scales * padded, "cache") + layer * scales * padded;
+    s.cache_scales = in.array<float>(3, layer + 1, scales, "cache scales") + layer * scales;
+
+    require(shape.sequences > 0 && shape.keys > 0 && shape.keys <= MAX_KEYS, "batch");
+    s.table_width = 3 + ceil_div(shape.keys, PAGE);
+    s.table = in.array<int64_t>(4, shape.sequences, s.table_width, "table of sequences");
+    Index tokens = 0;
+    for (Index i = 0; i < shape.sequences; i++) {
+        const Sequence& one = s.sequence(i);
+        require(one.first == tokens && one.count > 0 && one.count <= one.length && one.length <= shape.keys, "sequence");
+        for (Index page = 0; page < ceil_div(one.length, PAGE); page++)
+            require(one.pages()[page] >= 0 && one.pages()[page] < shape.capacity / PAGE, "page");
+        tokens += one.count;
+    }
+    require(tokens == shape.tokens, "token count");
+}
+
+}  // namespace
+
+Step check(const Operands& in, const Shape& shape) {
+    const Instruction& instruction = in.instruction;
+    const Index tokens = shape.tokens;
+    require(instruction.op >= 0 && instruction.op < PRODUCT, "operation");
+    require(tokens > 0 && tokens <= INT32_MAX, "token count");
+    auto activations = [&](int i, Index width) { return in.array<float>(i, 1, tokens * width, "activations"); };
+    Step s{};
+    s.op = Op(instruction.op);
+    s.starts_stage = instruction.starts_stage;
+
+    switch (s.op) {
+    case EMBED:
+        s.matrix = check_matrix(in);
+        require(!s.matrix.sparse(), "embedding: it must be dense");
+        s.ids = in.array<int64_t>(0, 1, tokens, "token ids");
+        for (Index t = 0; t < tokens; t++) require(s.ids[t] >= 0 && s.ids[t] < s.matrix.rows, "token id");
+        s.y = activations(1, s.matrix.columns);
+        break;
+    case LINEAR:
+        s.matrix = check_matrix(in);
+        s.x = activations(0, s.matrix.columns);
+        s.y = activations(1, s.matrix.rows);
+        if (in.has(2)) s.other = in.array<float>(2, 1, s.matrix.rows, "bias");
+        break;
+    case ROTARY:
+        s.head_dim = in.size(0, MAX_HEAD_DIM, "head size");
+        require(s.head_dim % 2 == 0, "head size");
+        s.ids = in.array<int64_t>(0, 1, tokens, "positions");
+        s.y = activations(1, s.head_dim);
+        s.other = in.array<float>(2, 1, s.head_dim / 2, "frequencies");
+        s.constant = *in.array<float>(3, 1, 1, "amplitude");
+        break;
+    case STORE:
+        check_cache(s, in, shape);
+        s.x = activations(0, s.kv_heads * s.head_dim);
+        s.other = activations(1, s.kv_heads * s.head_dim);
+        break;
+    case ATTEND:
+        check_cache(s, in, shape);
+        s.heads = in.size(3, MAX_WIDTH / s.head_dim, "number of heads");
+        require(s.heads % s.kv_heads == 0, "number of heads");
+        s.x = activations(0, s.heads * s.head_dim);
+        s.y = activations(1, s.heads * s.head_dim);
+        if (in.has(5)) s.mask = in.array<int64_t>(5, shape.sequences, shape.keys, "attention mask");
+        break;
+    default:
+        s.width = in.size(0, MAX_WIDTH, "width");
+        s.x = activations(0, s.width);
+        s.y = activations(1, s.width);
+        if (s.op == RMS_NORM) {
+            s.head_dim = in.size(1, s.width, "norm width");
+            require(s.width % s.head_dim == 0, "norm width");
+            s.other = in.array<float>(2, 1, s.head_dim, "norm weight");
+            s.constant = *in.array<float>(3, 1, 1, "epsilon");
+        } else if (s.op == ROTATE) {
+            s.head_dim = in.size(1, MAX_HEAD_DIM, "head size");
+            require(s.head_dim % 2 == 0 && s.width % s.head_dim == 0, "head size");
+            s.other = activations(2, s.head_dim);
+        } else {
+            s.other = activations(2, s.width);
+        }
+    }
+    return s;
+}
+
+}  // namespace samebits

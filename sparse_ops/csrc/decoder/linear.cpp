@@ -1,0 +1,119 @@
+// Chooses a product kernel and spreads a matrix's rows over the threads.
+#include <algorithm>
+
+#include "../step.h"
+
+namespace samebits {
+namespace {
+
+constexpr Index TASK_BYTES = 32 << 10;
+
+Index value_bytes(const Matrix& m) { return m.narrow() ? 1 : 2; }
+
+Index rows_a_task(const Step& s, int threads) {
+    const Matrix& m = s.matrix;
+    const Index tasks = s.layout == Layout::ROWS ? m.count * value_bytes(m) / TASK_BYTES + 1 : ceil_div(m.rows, TILE_ROWS);
+    return round_up(ceil_div(m.rows, round_up(tasks, threads)), 16);
+}
+
+// Pulls the weights from one row on towards the core, a few lines a call. The kernels only fetch well ahead.
+class Prefetcher {
+public:
+    Prefetcher(const Matrix& m, Index row) {
+        if (row >= m.rows) return;
+        if (m.sparse()) mask = m.mask + row * m.words * 8;
+        __builtin_prefetch(m.scales + row);
+        const Index start = m.sparse() ? std::min<size_t>(m.row_offsets[row], m.count) : row * m.columns;
+        values = static_cast<const char*>(m.values) + start * value_bytes(m);
+        end = values + std::min<Index>((m.count - start) * value_bytes(m), 128 << 10);
+        for (int i = 0; i < 16; i++) (*this)();
+    }
+
+    bool operator()() {
+        if (values >= end) return false;
+        for (int line = 0; line < 4; line++, values += 64) __builtin_prefetch(values, 0, 2);
+        if (mask) __builtin_prefetch(mask, 0, 2), mask += 64;
+        return true;
+    }
+
+private:
+    const char *values = nullptr, *end = nullptr;
+    const uint8_t* mask = nullptr;
+};
+
+// Every thread quantises for itself: for a few tokens that is cheaper than a barrier.
+void by_rows(const Step& s, const Worker& w, Index tokens) {
+    const Matrix& m = s.matrix;
+    const Index width = m.words * WORD, step = rows_a_task(s, w.team.size);
+    int16_t* x = reinterpret_cast<int16_t*>(w.own);
+    float* scales = reinterpret_cast<float*>(x + tokens * width);
+    if (!s.input_is_ready) w.kernels.pack_rows(s.x, tokens, m.columns, x, scales);
+    const Product product{m, s.other, tokens, s.layout, x, scales, s.y};
+    Index following = -1;
+    w.team.share(ceil_div(m.rows, step), [&](Index task) {
+        if (std::exchange(following, task + 1) != task) Prefetcher(m, task * step);
+        w.kernels.row_product(product, task * step, std::min(m.rows, (task + 1) * step));
+    });
+}
+
+void by_tiles(const Step& s, const Worker& w, Index tokens) {
+    const Matrix& m = s.matrix;
+    const Index width = m.words * WORD, tile = w.kernels.tile_tokens, tiles = ceil_div(tokens, tile);
+    int16_t* x = reinterpret_cast<int16_t*>(w.shared);
+    float* scales = reinterpret_cast<float*>(x + tiles * tile * width);
+    if (!s.input_is_ready) {
+        if (!s.starts_stage) w.team.wait();  // others may still be reading the last tiles
+        w.team.share(tiles, [&](Index i) {
+            const Index first = i * tile;
+            w.kernels.pack_tile(s.x + first * m.columns, std::min(tile, tokens - first), m.columns, s.layout,
+                                x + first * width, scales + first, w.own);
+        });
+        w.team.wait();
+    }
+    const Index step = rows_a_task(s, w.team.size), runs = ceil_div(m.rows, step);
+    w.team.share(runs * ceil_div(tokens, TILE_TOKENS), [&](Index task) {
+        const Index first = task / runs * TILE_TOKENS, row = task % runs * step;
+        const Product product{m, s.other, std::min(TILE_TOKENS, tokens - first), s.layout, x + first * width,
+                              scales + first, s.y + first * m.rows};
+        w.kernels.tile_product(product, row, std::min(m.rows, row + step), w.own);
+    });
+}
+
+}  // namespace
+
+Scratch plan_linear(Step& s, const Step* previous, const Kernels& kernels, Index tokens) {
+    const Matrix& m = s.matrix;
+    const float density = float(m.count) / float(m.rows * m.columns);
+    if (tokens < kernels.tile_overhead + kernels.tile_slope * density) s.layout = Layout::ROWS;
+    else s.layout = m.sparse() ? Layout::COLUMNS : Layout::PAIRS;
+    s.input_is_ready = !s.starts_stage && previous && previous->op == LINEAR && previous->x == s.x &&
+                       previous->matrix.columns == m.columns && previous->layout == s.layout;
+    const Index token_bytes = m.words * WORD * 2 + 4;
+    if (s.layout == Layout::ROWS) return {tokens * token_bytes, 0};
+    return {std::max(TILE_SCRATCH, 32 * (token_bytes + 64)), round_up(tokens, kernels.tile_tokens) * token_bytes};
+}
+
+// Weights do not depend on the stage before, so memory need not stand idle at a barrier.
+void wait_for_linear(const Step& s, const Worker& w) {
+    const Index step = rows_a_task(s, w.team.size);
+    w.team.wait(Prefetcher(s.matrix, step * w.team.first_task(ceil_div(s.matrix.rows, step), w.team.rank)));
+}
+
+void linear(const Step& s, const Worker& w) {
+    (s.layout == Layout::ROWS ? by_rows : by_tiles)(s, w, w.shape.tokens);
+}
+
+void embed(const Step& s, const Worker& w) {
+    const Matrix& m = s.matrix;
+    w.team.share_items(w.shape.tokens, [&](Index t) {
+        const Index row = std::min<size_t>(s.ids[t], m.rows - 1), first = row * m.columns;
+        for (Index i = 0; i < m.columns; i++) {
+            int value = m.narrow() ? static_cast<const int8_t*>(m.values)[first + i] *
+                                         m.multipliers[(row * m.words * WORD + i) / GROUP]
+                                   : static_cast<const int16_t*>(m.values)[first + i];
+            s.y[t * m.columns + i] = float(value) * m.scales[row];
+        }
+    });
+}
+
+}  // namespace samebits

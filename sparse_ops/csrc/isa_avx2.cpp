@@ -1,0 +1,74 @@
+// AVX2: Haswell, Zen and later.
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#pragma GCC push_options
+#pragma GCC target("avx2,bmi2,fma,popcnt")
+namespace samebits {
+namespace {
+
+constexpr char NAME[] = "avx2";
+constexpr int LANES = 8, ROW_TOKENS = 3, TILE_VECTORS = 4, DENSE_TILE_ROWS = 2, SPARSE_SUMS = 8, ATTENTION_SUMS = 8;
+constexpr int DOUBLE_ROW_VECTORS = 1;  // a tile of doubles holds its sums in 12 registers
+constexpr float TILE_OVERHEAD = 4, TILE_SLOPE = 20;
+
+template <class Value> constexpr int EXPANDED = WORD;
+
+#include "kernel_vectors.h"
+#include "decoder/kernel_bytes.h"
+
+INLINE Ints round_to_ints(Floats v) { return Ints(_mm256_cvtps_epi32(v)); }
+template <class V> INLINE void pin(V& v) { asm("" : "+x"(v)); }
+INLINE Doubles widen_floats(HalfFloats v) { return _mm256_cvtps_pd(v); }
+INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles sums) { return _mm256_fmadd_pd(a, b, sums); }
+INLINE Shorts zip_low(Shorts a, Shorts b) { return Shorts(_mm256_unpacklo_epi16(__m256i(a), __m256i(b))); }
+INLINE Shorts zip_high(Shorts a, Shorts b) { return Shorts(_mm256_unpackhi_epi16(__m256i(a), __m256i(b))); }
+INLINE Shorts widen(const int8_t* values) { return Shorts(_mm256_cvtepu8_epi16(load<__m128i>(values))); }
+
+// One byte of each widened pair is zero, so this product neither saturates nor needs the sign extended.
+template <int EACH> INLINE Shorts times(Shorts widened, const uint8_t* multipliers) {
+    return Shorts(_mm256_maddubs_epi16(_mm256_set1_epi8(*multipliers), __m256i(widened)));
+}
+
+INLINE Ints multiply_add(Ints sums, Shorts a, Shorts b) {
+    sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+    pin(sums);  // or GCC regroups the additions and runs out of registers
+    return sums;
+}
+
+INLINE Ints4 lane_sums(Ints a, Ints b, Ints c, Ints d) {
+    __m256i all =
+        _mm256_hadd_epi32(_mm256_hadd_epi32(__m256i(a), __m256i(b)), _mm256_hadd_epi32(__m256i(c), __m256i(d)));
+    return Ints4(_mm_add_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
+}
+
+// A byte shuffle cannot cross the middle of a vector. So one load is placed with the first mask byte's values ending
+// at its middle, where the second's begin, and each half has its own table.
+template <class Value, class Use> INLINE void expand(const Value*& values, const uint8_t* mask, Use use) {
+    constexpr auto& table = SPREAD<Value>;
+    const uint64_t bits = load<uint64_t>(mask);
+    UNROLL for (int i = 0; i < WORD / 8; i += 2) {
+        const Value* middle = values + __builtin_popcountll(bits << (56 - 8 * i));
+        __m256i packed = sizeof(Value) == 2 ? load<__m256i>(middle - 8)
+                                            : _mm256_broadcastsi128_si256(load<__m128i>(middle - 8));
+        __m256i order = _mm256_set_m128i(load<__m128i>(table.after[mask[i + 1]]), load<__m128i>(table.before[mask[i]]));
+        use(8 * i, Shorts(_mm256_shuffle_epi8(packed, order)));
+    }
+    values += __builtin_popcountll(bits);
+}
+
+#include "kernel_table.h"
+
+}  // namespace
+}  // namespace samebits
+#pragma GCC pop_options
+
+const samebits::Kernels* samebits::avx2_kernels() {
+    bool present = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") && __builtin_cpu_supports("fma");
+    return present ? &KERNELS : nullptr;
+}
+#else
+const samebits::Kernels* samebits::avx2_kernels() { return nullptr; }
+#endif

@@ -1,0 +1,104 @@
+// AVX-512 with VNNI and VBMI2: Ice Lake, Zen 4 and later.
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#pragma GCC push_options
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi2,bmi2,fma,popcnt")
+namespace samebits {
+namespace {
+
+constexpr char NAME[] = "avx512";
+constexpr int LANES = 16, ROW_TOKENS = 6, TILE_VECTORS = 4, DENSE_TILE_ROWS = 6, SPARSE_SUMS = 8, ATTENTION_SUMS = 24;
+constexpr int DOUBLE_ROW_VECTORS = 1;  // a tile of doubles holds its sums in 24 registers
+constexpr float TILE_OVERHEAD = 16, TILE_SLOPE = 16;
+
+template <class Value> constexpr int EXPANDED = 64 / sizeof(Value);
+
+#include "kernel_vectors.h"
+
+INLINE Ints round_to_ints(Floats v) { return Ints(_mm512_cvtps_epi32(v)); }
+template <class V> INLINE void pin(V& v) { asm("" : "+v"(v)); }
+INLINE Doubles widen_floats(HalfFloats v) { return _mm512_cvtps_pd(v); }
+INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles sums) { return _mm512_fmadd_pd(a, b, sums); }
+INLINE Shorts zip_low(Shorts a, Shorts b) { return Shorts(_mm512_unpacklo_epi16(__m512i(a), __m512i(b))); }
+INLINE Shorts zip_high(Shorts a, Shorts b) { return Shorts(_mm512_unpackhi_epi16(__m512i(a), __m512i(b))); }
+INLINE Shorts widen(const int8_t* values) { return Shorts(_mm512_cvtepu8_epi16(load<__m256i>(values))); }
+
+INLINE Ints multiply_add(Ints sums, Shorts a, Shorts b) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));  // GCC copies the sums around the intrinsic
+    return sums;
+}
+
+INLINE Ints4 lane_sums(Ints a, Ints b, Ints c, Ints d) {
+    auto fold = [](Ints x, Ints y) LAMBDA {
+        return _mm512_add_epi32(_mm512_unpacklo_epi32(__m512i(x), __m512i(y)),
+                                _mm512_unpackhi_epi32(__m512i(x), __m512i(y)));
+    };
+    __m512i ab = fold(a, b), cd = fold(c, d);
+    __m512i all = _mm512_add_epi32(_mm512_unpacklo_epi64(ab, cd), _mm512_unpackhi_epi64(ab, cd));
+    __m256i half = _mm256_add_epi32(_mm512_castsi512_si256(all), _mm512_extracti64x4_epi64(all, 1));
+    return Ints4(_mm_add_epi32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1)));
+}
+
+// One byte of each widened pair is zero, so this product neither saturates nor needs the sign extended.
+template <int EACH> INLINE Shorts times(Shorts widened, const uint8_t* multipliers) {
+    constexpr int64_t NEXT = 0x0101010101010101;
+    __m512i repeated = EACH == SHORTS ? _mm512_set1_epi8(*multipliers)
+                                      : _mm512_shuffle_epi8(_mm512_set1_epi16(load<int16_t>(multipliers)),
+                                                            _mm512_set_epi64(NEXT, NEXT, NEXT, NEXT, 0, 0, 0, 0));
+    return Shorts(_mm512_maddubs_epi16(repeated, __m512i(widened)));
+}
+
+// On Zen, the zeroing forms of vpexpand and vpcompress wait for the old content of their destination, and those
+// that touch memory are microcoded. Working in place avoids both.
+INLINE Shorts compress(Shorts v, __mmask32 bits) {
+    asm("vpcompressw %0, %0%{%1%}%{z%}" : "+v"(v) : "Yk"(bits));
+    return v;
+}
+
+template <class Value, class Use> INLINE void expand(const Value*& values, const uint8_t* mask, Use use) {
+    __m512i v = load<__m512i>(values);
+    if constexpr (sizeof(Value) == 2) {
+        const uint32_t bits = load<uint32_t>(mask);
+        asm("vpexpandw %0, %0%{%1%}%{z%}" : "+v"(v) : "Yk"(bits));
+        values += __builtin_popcount(bits);
+        use(0, Shorts(v));
+    } else {
+        const uint64_t bits = load<uint64_t>(mask);
+        asm("vpexpandb %0, %0%{%1%}%{z%}" : "+v"(v) : "Yk"(bits));
+        values += __builtin_popcountll(bits);
+        use(0, Shorts(_mm512_cvtepu8_epi16(_mm512_castsi512_si256(v))));
+        use(32, Shorts(_mm512_cvtepu8_epi16(_mm512_extracti64x4_epi64(v, 1))));
+    }
+}
+
+template <int16_t STRIDE> struct ColumnLister {
+    Shorts numbers;
+
+    INLINE ColumnLister() : numbers(counting<Shorts, SHORTS>() * STRIDE) {}
+
+    INLINE Index next(const uint8_t* mask, uint16_t* out) {
+        const uint32_t bits = load<uint32_t>(mask);
+        store(out, compress(numbers, bits));
+        numbers += int16_t(SHORTS * STRIDE);
+        return __builtin_popcount(bits);
+    }
+};
+
+#include "kernel_table.h"
+
+}  // namespace
+}  // namespace samebits
+#pragma GCC pop_options
+
+const samebits::Kernels* samebits::avx512_kernels() {
+    bool present = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                   __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni") &&
+                   __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("bmi2");
+    return present ? &KERNELS : nullptr;
+}
+#else
+const samebits::Kernels* samebits::avx512_kernels() { return nullptr; }
+#endif

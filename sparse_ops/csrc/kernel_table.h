@@ -1,0 +1,20 @@
+// Instantiates every kernel on the primitives and register budgets that the including file has defined.
+
+#include "decoder/kernel_elementwise.h"
+#include "decoder/kernel_weights.h"
+#include "decoder/kernel_attention.h"
+#include "decoder/kernel_rows.h"
+#include "decoder/kernel_tile_layouts.h"
+#include "decoder/kernel_tiles.h"
+
+namespace doubles {
+using namespace general;
+#include "general/kernel_grids.h"
+#include "general/kernel_formula.h"
+#include "general/kernel_product.h"
+}  // namespace doubles
+
+constexpr Kernels KERNELS = {
+    NAME, TILE, TILE_OVERHEAD, TILE_SLOPE, quantise, pack_rows, row_product, pack_tile, tile_product, attend, rms_norm,
+    rotate, gate, add, {doubles::ROWS, doubles::COLUMNS, doubles::product, doubles::total, doubles::evaluate},
+};

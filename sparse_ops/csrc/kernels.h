@@ -1,0 +1,119 @@
+// What the driver asks of an instruction set. Each isa_*.cpp fills one `Kernels` from the kernel_*.h templates.
+// The driver has checked every size, and owns all threads and memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+namespace samebits {
+
+using Index = std::ptrdiff_t;
+
+constexpr Index BLOCK = 256;     // columns that share one norm bound
+constexpr Index STRETCH = 512;   // columns whose sum fits int32
+constexpr Index WORD = 64;       // columns to a mask word; rows of masks and activations are padded to it
+constexpr Index GROUP = 16;      // columns that share an 8-bit matrix's multiplier
+constexpr Index PAGE = 32;       // slots of the cache that are stored, and given to a sequence, together
+constexpr Index MAX_HEAD_DIM = 256;
+constexpr Index QUERY_TILE = 4;  // query rows that share one pass over the cache
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+}  // namespace samebits
+
+#include "general/kernels.h"
+
+namespace samebits {
+
+// The `TAG` of each class in formats/.
+enum Format : int64_t { DENSE_16, SPARSE_16, DENSE_8, SPARSE_8, FORMAT_COUNT };
+
+// Row-major weights, as the checkpoint stores them. A word of elements can be read before the first value, and a
+// padded row and a word after the last, so no mask, however damaged, takes a kernel out of bounds.
+struct Matrix {
+    Format format;
+    Index rows, columns, words, count;
+    const float* scales;
+    const void* values;
+    const uint8_t* mask;         // if sparse: [rows][words * 8]
+    const int64_t* row_offsets;  // if sparse: [rows + 1]
+    const uint8_t* multipliers;  // if narrow: [rows][padded columns / GROUP]
+
+    constexpr bool sparse() const { return format == SPARSE_16 || format == SPARSE_8; }
+    constexpr bool narrow() const { return format == DENSE_8 || format == SPARSE_8; }
+};
+
+// How a tile holds its int16 activations.
+enum class Layout {
+    ROWS,     // no tile: as `pack_rows` leaves them
+    PAIRS,    // for dense weights: [column / 2][token][2]
+    COLUMNS,  // for sparse weights: [column][token]; two columns are zipped on use
+};
+
+struct Product {
+    Matrix matrix;
+    const float* bias;  // may be null
+    Index tokens;
+    Layout layout;
+    const int16_t* x;
+    const float* token_scales;
+    float* y;  // [token][rows]
+};
+
+// One head of one sequence. Neighbours along the summed axis share 32 bits, as int16 multiply-add wants.
+struct Head {
+    Index dim, padded_dim;  // padded to 16
+    int16_t* keys;          // [page][padded_dim / 2][PAGE][2]
+    int16_t* values;        // [slot / 2][padded_dim][2]
+    float *key_scales, *value_scales;
+    const int64_t* pages;
+
+    constexpr Index slot(size_t key) const { return pages[key / PAGE] * PAGE + key % PAGE; }
+};
+
+struct Queries {
+    Index count;
+    const float* q[QUERY_TILE];
+    float* y[QUERY_TILE];
+    Index end[QUERY_TILE];  // a query sees the keys before this one; ascending
+    const int32_t* mask;    // non-zero for real tokens; padded to PAGE
+};
+
+struct Kernels {
+    const char* name;
+    Index tile_tokens;      // a tile is [padded columns] by this many tokens
+    float tile_overhead;    // tiles beat rows from tile_overhead + tile_slope * density tokens up
+    float tile_slope;
+
+    float (*quantise)(const float* x, Index n, int16_t* q);  // fills q to a multiple of WORD; returns the scale
+    void (*pack_rows)(const float* x, Index tokens, Index n, int16_t* q, float* scales);
+    void (*row_product)(const Product&, Index first_row, Index last_row);
+    // Quantises up to tile_tokens vectors into a tile. Scratch: 32 padded rows of int16.
+    void (*pack_tile)(const float* x, Index tokens, Index n, Layout, int16_t* tile, float* scales, void* scratch);
+    void (*tile_product)(const Product&, Index first_row, Index last_row, void* scratch);
+    void (*attend)(const Head&, const Queries&, void* scratch);
+
+    void (*rms_norm)(const float* x, Index n, const float* weight, float eps, float* y);
+    void (*rotate)(const float* x, Index n, const float* cos_sin, Index head_dim, float* y);
+    void (*gate)(const float* x, const float* up, Index n, float* y);
+    void (*add)(const float* a, const float* b, Index n, float* y);
+
+    general::Kernels general;
+};
+
+constexpr Index TILE_ROWS = 96;     // the most rows in one call of tile_product
+constexpr Index TILE_TOKENS = 256;  // and the most tokens
+constexpr Index ROW_BUFFER = STRETCH + WORD + 32;
+constexpr Index TILE_SCRATCH = TILE_ROWS * (TILE_TOKENS * 8 + ROW_BUFFER * 4);
+constexpr Index attend_scratch(Index keys) { return QUERY_TILE * round_up(keys, PAGE) * 8; }
+
+// Each is null where this build or this processor lacks the instruction set.
+const Kernels* avx512_kernels();
+const Kernels* avx2_kernels();
+const Kernels* neon_kernels();
+const Kernels* portable_kernels();
+
+}  // namespace samebits

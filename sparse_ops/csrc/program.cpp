@@ -1,0 +1,108 @@
+// Runs a checked program on a team of threads.
+#include <omp.h>
+#include <pthread.h>
+
+#include <algorithm>
+
+#include "step.h"
+
+namespace samebits {
+namespace {
+
+constexpr Index KEPT_BYTES = 1 << 27;  // of scratch for each thread
+
+struct alignas(64) CacheLine {
+    char bytes[64];
+};
+
+// OpenMP's threads do not survive a fork, and waiting for them would hang the child.
+bool forked = false;
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+const Kernels& find_kernels(const char* isa) {
+    static const std::vector<const Kernels*> present = instruction_sets();
+    for (const Kernels* kernels : present)
+        if (!strcmp(kernels->name, isa)) return *kernels;
+    throw std::invalid_argument(std::string("native core: this processor cannot run ") + isa);
+}
+
+void elementwise(const Step& s, const Worker& w) {
+    w.team.share_items(w.shape.tokens, [&](Index t) {
+        const Index n = s.width, at = t * n;
+        if (s.op == RMS_NORM)
+            for (Index i = at; i < at + n; i += s.head_dim)
+                w.kernels.rms_norm(s.x + i, s.head_dim, s.other, s.constant, s.y + i);
+        else if (s.op == ROTATE) w.kernels.rotate(s.x + at, n, s.other + t * s.head_dim, s.head_dim, s.y + at);
+        else (s.op == GATE ? w.kernels.gate : w.kernels.add)(s.x + at, s.other + at, n, s.y + at);
+    });
+}
+
+void execute(const Step& s, const Worker& w) {
+    if (s.starts_stage) s.op == LINEAR ? wait_for_linear(s, w) : w.team.wait();
+    switch (s.op) {
+    case EMBED: return embed(s, w);
+    case LINEAR: return linear(s, w);
+    case ROTARY: return rotary(s, w);
+    case STORE: return store_keys(s, w);
+    case ATTEND: return attend(s, w);
+    default: return elementwise(s, w);
+    }
+}
+
+}  // namespace
+
+std::vector<const Kernels*> instruction_sets() {
+    std::vector<const Kernels*> present;
+    for (const Kernels* kernels : {avx512_kernels(), avx2_kernels(), neon_kernels(), portable_kernels()})
+        if (kernels) present.push_back(kernels);
+    return present;
+}
+
+void with_team(int threads, Scratch needs, const std::function<void(Team&, char*, char*)>& body) {
+    // Kept between calls, since fresh pages are slow, and by the calling thread, so that callers never share it.
+    static thread_local std::vector<CacheLine> kept;
+    const Index own = round_up(needs.own, 128);
+    const size_t lines = ceil_div(threads * own + needs.shared, sizeof(CacheLine));
+    if (kept.size() < lines) kept = std::vector<CacheLine>(lines + lines / 8);
+    char* scratch = reinterpret_cast<char*>(kept.data());
+    std::vector<Counter> counters(threads + 1);
+#pragma omp parallel num_threads(threads)
+    {
+        Team team(omp_get_thread_num(), omp_get_num_threads(), counters.data());
+        body(team, scratch + team.rank * own, scratch + threads * own);
+    }
+    if (own > KEPT_BYTES) kept = std::vector<CacheLine>();
+}
+
+int run(const char* isa, int threads, const Instruction* code, Index instructions, const Buffer* buffers,
+        Index buffer_count, const Shape& shape) {
+    const Kernels& kernels = find_kernels(isa);
+    threads = forked ? 1 : std::max(threads, 1);
+    if (instructions == 1 && code->op >= PRODUCT && code->op <= EVALUATE)
+        return general::run({*code, buffers, buffer_count}, kernels.general, threads), 0;
+
+    static thread_local std::vector<Step> kept_steps;
+    std::vector<Step>& steps = kept_steps;
+    steps.clear();
+    Scratch most;
+    int used = 0;
+    for (Index i = 0; i < instructions; i++) {
+        Step s = check({code[i], buffers, buffer_count}, shape);
+        Scratch needs;
+        if (s.op == LINEAR) {
+            needs = plan_linear(s, i ? &steps.back() : nullptr, kernels, shape.tokens);
+            used |= (s.matrix.sparse() ? SPARSE_ROWS : DENSE_ROWS) << (s.layout != Layout::ROWS);
+        } else if (s.op == ATTEND) {
+            const Index keys = round_up(shape.keys, PAGE);
+            needs.own = attend_scratch(keys) + keys * sizeof(int32_t);
+        }
+        most = {std::max(most.own, needs.own), std::max(most.shared, needs.shared)};
+        steps.push_back(s);
+    }
+    with_team(threads, most, [&](Team& team, char* own, char* shared) {
+        for (const Step& step : steps) execute(step, {kernels, shape, team, own, shared});
+    });
+    return used;
+}
+
+}  // namespace samebits

@@ -1,0 +1,71 @@
+// An instruction whose buffers have been checked, and the functions that spread one over the threads.
+#pragma once
+
+#include <functional>
+
+#include "operands.h"
+#include "team.h"
+
+namespace samebits {
+
+// A row of `Slots.table` in cache.py. The sequence's pages follow it.
+struct Sequence {
+    int64_t first, count;  // its tokens in the step
+    int64_t length;        // with them
+
+    const int64_t* pages() const { return &length + 1; }
+};
+
+struct Step {
+    Op op;
+    bool starts_stage;
+    Index width;  // of x
+    const float *x, *other;
+    float* y;
+    const int64_t* ids;  // tokens or positions
+    float constant;      // epsilon or amplitude
+
+    Matrix matrix;
+    Layout layout;
+    bool input_is_ready;  // the previous step quantised the same x in the same way
+
+    Index heads, kv_heads, head_dim;
+    int16_t* cache;  // this layer's [kv_heads][keys, values][capacity * padded head_dim]
+    float* cache_scales;
+    const int64_t *table, *mask;  // the mask is [sequences][keys], or null
+    Index table_width;
+
+    const Sequence& sequence(Index i) const { return *reinterpret_cast<const Sequence*>(table + i * table_width); }
+};
+
+struct Worker {
+    const Kernels& kernels;
+    const Shape& shape;
+    Team& team;
+    char *own, *shared;  // scratch
+};
+
+struct Scratch {
+    Index own = 0, shared = 0;
+};
+
+// Throws std::invalid_argument unless every buffer has the size that the instruction implies.
+Step check(const Operands&, const Shape&);
+
+// Runs `body(team, own scratch, shared scratch)` on each thread.
+void with_team(int threads, Scratch, const std::function<void(Team&, char*, char*)>& body);
+
+Scratch plan_linear(Step&, const Step* previous, const Kernels&, Index tokens);
+void wait_for_linear(const Step&, const Worker&);
+void linear(const Step&, const Worker&);
+void embed(const Step&, const Worker&);
+
+void rotary(const Step&, const Worker&);
+void store_keys(const Step&, const Worker&);
+void attend(const Step&, const Worker&);
+
+namespace general {
+void run(const Operands&, const Kernels&, int threads);
+}
+
+}  // namespace samebits

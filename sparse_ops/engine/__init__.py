@@ -1,0 +1,1 @@
+"""Running a model step by step, and choosing its tokens."""

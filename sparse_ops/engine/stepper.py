@@ -1,0 +1,211 @@
+"""Runs a decoder over new tokens: as a native program or a CUDA graph, or module by module if one is watched."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ..backends import ops
+from ..backends.native import Native, Program
+from ..batch import Batch, Value
+from ..cache import CachedSequence, KVCache, Slots
+from ..errors import BadInput, about
+from ..model.decoder import MLP, Attention, Block, Decoder, HeadNorm
+from ..model.exact import Checked
+from ..model.matrix import Matrix
+from ..model.modules import DenseLinear, Embedding, RMSNorm, Rotary, SparsifiedLinear
+from ..model.watched import Snapshot
+
+if TYPE_CHECKING:
+    from ..backends.gpu.cuda_graphs import Graphs
+
+RECORDABLE = {
+    nn.ModuleList,
+    Block,
+    Attention,
+    MLP,
+    SparsifiedLinear,
+    DenseLinear,
+    Matrix,
+    Embedding,
+    RMSNorm,
+    HeadNorm,
+    Rotary,
+}
+PREFILL_TOKENS = 256  # at a time, so that activations stay in the processor's caches
+
+_trusted: ContextVar["Recording | None"] = ContextVar("samebits_trusted", default=None)  # see `Stepper.unchanged`
+
+
+def kept(x: Tensor, keep: slice | Tensor) -> Tensor:
+    """Of x [batch, length, width], as transformers reads `logits_to_keep`."""
+    if isinstance(keep, slice) or keep.ndim != 2:
+        return x[:, keep]
+    return x[keep] if keep.dtype == torch.bool else x.take_along_dim(keep[..., None].to(x.device), 1)
+
+
+class Stack(NamedTuple):
+    """What a call runs: the first `depth` blocks of a decoder, and then a head if there is one."""
+
+    decoder: Decoder
+    head: nn.Module | None
+    depth: int
+
+    def hidden(self, tokens: Value, batch: Batch, embedded: bool, states: list[Value] | None = None) -> Value:
+        """Without a head, the decoder itself was called, so its hooks are running already."""
+        run: Any = partial(Decoder.forward, self.decoder) if self.head is None else self.decoder
+        return run(tokens, batch, embedded, self.depth, states)
+
+    def finish(self, hidden: Value) -> Value:
+        return hidden if self.head is None else self.head(hidden)
+
+    def whole(self, tokens: Value, batch: Batch, embedded: bool) -> Value:
+        return self.finish(self.hidden(tokens, batch, embedded))
+
+    def run(self, tokens: Tensor, batch: Batch, keep: slice | Tensor, states: list[Tensor] | None = None) -> Tensor:
+        """Module by module."""
+        return self.finish(kept(self.hidden(tokens, batch, tokens.ndim == 3, states), keep))
+
+
+def cache_layers(decoder: Decoder, depth: int | None = None) -> tuple[int, ...]:
+    blocks = islice(decoder.layers, depth)
+    return tuple(x.index for block in blocks for x in block.modules() if isinstance(x, Attention))
+
+
+class Recording:
+    """A model's programs, and what shows that it has changed since."""
+
+    def __init__(self, decoder: Decoder, head: nn.Module | None) -> None:
+        self.decoder, self.head, self.embedding = decoder, head, decoder.embed_tokens
+        named = [
+            *decoder.named_modules(prefix="model"),
+            *([] if head is None else head.named_modules(prefix="lm_head")),
+        ]
+        for name, module in named:
+            if isinstance(module, Checked):
+                with about(name):
+                    module.check_edits()
+        modules = [module for _, module in named]
+        self._made: dict[tuple[Any, ...], Any] = {}
+        self._attributes = [vars(m) for m in modules]
+        self._sizes = list(map(len, self._attributes))  # one more once `forward` is patched
+        members = (held for m in modules for held in (m._modules, m._buffers, m._parameters))
+        self._snapshot = Snapshot(members, every_address=True)
+        self._hooks = [hooks for m in modules for hooks in (m._forward_hooks, m._forward_pre_hooks)]
+        self._hooks += [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+        self._unhooked_at: int | None = None
+        known = isinstance(decoder, Decoder) and all(type(m) in RECORDABLE for m in modules[1:])
+        self._ours = known and not any("forward" in vars(m) or m._compiled_call_impl for m in modules)
+
+    def describes(self, decoder: Decoder, head: nn.Module | None) -> bool:
+        same = decoder is self.decoder and head is self.head and list(map(len, self._attributes)) == self._sizes
+        return same and not self._snapshot.is_stale()
+
+    def can_replay(self) -> bool:
+        """While it is trusted, the search for hooks is repeated only if torch has registered one since."""
+        registered = RemovableHandle.next_id
+        if registered != self._unhooked_at or _trusted.get() is not self:
+            self._unhooked_at = None if any(self._hooks) else registered
+        return self._ours and self._unhooked_at is not None
+
+    def layers(self, stack: Stack) -> tuple[int, ...]:
+        if (key := ("layers", stack.depth)) not in self._made:
+            self._made[key] = cache_layers(self.decoder, stack.depth)
+        return self._made[key]
+
+    def program(self, stack: Stack, embedded: bool, with_head: bool) -> Program:
+        if (key := ("program", stack.depth, embedded, with_head)) not in self._made:
+            forward = partial(stack.whole if with_head else stack.hidden, embedded=embedded)
+            self._made[key] = Program(forward, self.embedding.embedding_dim)
+        return self._made[key]
+
+    def graphs(self, stack: Stack) -> "Graphs":
+        from ..backends.gpu.cuda_graphs import Graphs
+
+        if (key := ("graphs", stack.depth)) not in self._made:
+            self._made[key] = Graphs(partial(stack.whole, embedded=True))
+        return self._made[key]
+
+
+class Stepper:
+    def __init__(self) -> None:
+        self._recording: Recording | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Stepper, ()  # a copy of a model must not run on the addresses of the original
+
+    def forget(self) -> None:
+        """Lets go of the tensors that the programs hold."""
+        self._recording = None
+
+    def _current(self, decoder: Decoder, head: nn.Module | None) -> Recording:
+        recording = self._recording
+        if recording is None or not (recording is _trusted.get() or recording.describes(decoder, head)):
+            recording = self._recording = Recording(decoder, head)
+        return recording
+
+    @contextmanager
+    def unchanged(self, decoder: Decoder, head: nn.Module) -> Iterator[None]:
+        """Looks for edits before and after, since looking at each token would slow a small model's decoding."""
+        token = _trusted.set(recording := self._current(decoder, head))
+        try:
+            yield
+        finally:
+            _trusted.reset(token)
+        if recording.can_replay() and not recording.describes(decoder, head):
+            raise BadInput("a module or tensor was changed while `generate` was running; change it between calls")
+
+    @torch.compiler.disable
+    def __call__(
+        self,
+        stack: Stack,
+        tokens: Tensor,
+        batch: Batch,
+        cache: KVCache,
+        counts: Mapping[CachedSequence, int],
+        keep: slice | Tensor,
+        states: list[Tensor] | None = None,
+    ) -> Tensor:
+        """Adds so many of the tokens to each sequence in turn, and gives the output for those that `keep` selects.
+
+        `tokens` are ids [rows, length] or embeddings [rows, length, width]. After an error, no sequence has grown.
+        """
+        recording = self._current(stack.decoder, stack.head)
+        slots = cache.reserve(counts, recording.layers(stack))
+        if states is None and recording.can_replay():
+            output = _replay(recording, stack, tokens, batch, slots, keep)
+        else:
+            output = stack.run(tokens, batch._replace(slots=slots), keep, states)
+        for sequence, count in counts.items():
+            sequence.length += count
+        return output
+
+
+def _replay(
+    recording: Recording, stack: Stack, tokens: Tensor, batch: Batch, slots: Slots, keep: slice | Tensor
+) -> Tensor:
+    positions, mask, embedded, backend = batch.positions, batch.mask, tokens.ndim == 3, ops(tokens)
+    (rows, length), count = positions.shape, positions.numel()
+    if count == len(slots.spans) and getattr(backend, "replays_graphs", False):
+        x = (tokens if embedded else recording.embedding(tokens)).reshape(count, 1, -1)
+        output = recording.graphs(stack)(backend, x, positions.reshape(count, 1), mask, slots)  # type: ignore[arg-type]
+        return kept(output.view(rows, length, -1), keep)
+    if not isinstance(backend, Native):
+        return stack.run(tokens, batch._replace(slots=slots), keep)
+
+    if not embedded:
+        recording.embedding.check(tokens)
+    if (count <= PREFILL_TOKENS or length == 1) and isinstance(keep, slice) and len(range(length)[keep]) == length:
+        return recording.program(stack, embedded, True)(backend, tokens, positions, mask, slots)
+    program, tokens, positions = recording.program(stack, embedded, False), tokens.flatten(0, 1), positions.flatten()
+    parts = [
+        program(backend, tokens[some], positions[some], None if mask is None else mask[sequences], part)
+        for some, sequences, part in slots.parts(PREFILL_TOKENS)
+    ]
+    return stack.finish(kept(torch.cat(parts).view(rows, length, -1), keep))

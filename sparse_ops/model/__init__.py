@@ -1,0 +1,1 @@
+"""The decoder and its modules, written once for every back end."""

@@ -1,0 +1,69 @@
+"""Compiles the kernels that real calls would launch, for a GPU that need not be present. Prints them as JSON."""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from samebits.sparse_ops import formats, seeded
+from samebits.sparse_ops.backends.gpu import eager, launch, tiles
+from samebits.sparse_ops.batch import Batch
+
+CAPABILITY, SHARED_BYTES = map(int, sys.argv[1:])
+compiled, run = {}, triton.JITFunction.run
+
+
+class AbsentGpu:
+    def get_current_target(self):
+        return GPUTarget("cuda", CAPABILITY, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def only_compile(kernel, *arguments, warmup, **options):
+    binary = run(kernel, *arguments, warmup=True, **options)
+    compiled[binary.hash] = {
+        "name": binary.name,
+        "ptx": binary.asm["ptx"],
+        "cubin": binary.asm["cubin"].hex(),
+        "shared": binary.metadata.shared,
+    }
+
+
+@triton.jit
+def careless(x, OVERLAP: triton.language.constexpr):
+    """What the check must catch."""
+    value = triton.language.load(x)
+    triton.language.store(x, triton.language.sqrt(value * value + value) / value)
+
+
+triton.runtime.driver.set_active(AbsentGpu())
+triton.JITFunction.run = only_compile
+launch.overlaps = lambda device: CAPABILITY >= 90
+tiles.shared_bytes = lambda device: SHARED_BYTES
+eager.INTERPRETED = True  # so that it takes tensors on the CPU
+
+ops, x, ids = eager.Triton(), torch.ones(1, 32, 4096), torch.zeros(1, 32, dtype=torch.int64)
+for sparse, bits, n, tokens in [
+    (1, 16, 4096, (1, 32, 40)),
+    (1, 16, 28672, (1,)),
+    (0, 16, 4096, (1,)),
+    (0, 8, 4096, (1, 32, 40)),
+]:
+    matrix = formats.quantise(seeded.uniform((16, n), 0), sparse, bits)
+    for count in tokens:
+        ops.linear(torch.ones(count, n), matrix, matrix.scales)
+ops.embed(ids, matrix)
+ops.rms_norm(x, x[0, 0], torch.ones(1))
+ops.rotate(x, ops.rotary(ids, torch.ones(64), torch.ones(1)))
+ops.add(x, ops.gate(x, x))
+for queries in (1, 32):
+    ops.attend(x[:, :queries], x, x, Batch(None, ids), 0, 128)
+careless[(1,)](x, False, enable_fp_fusion=True)
+print(json.dumps(list(compiled.values())))

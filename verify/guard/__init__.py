@@ -1,0 +1,1 @@
+"""Checks that a change to any torch model, or its export, has left its results alone."""

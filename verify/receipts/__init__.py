@@ -1,0 +1,1 @@
+"""Writing receipts, and running them again."""
