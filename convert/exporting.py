@@ -37,7 +37,9 @@ def _dense_weights(model: SamebitsForCausalLM, dtype: torch.dtype) -> Iterator[d
 def _write_stock_config(folder: Path, model: SamebitsForCausalLM, dtype: torch.dtype) -> None:
     config = stock_config(model.config, windowed=True)
     config.architectures, config.dtype = [type(config).__name__.replace("Config", "ForCausalLM")], dtype
-    config.to_json_file(folder / "config.json")
+    rope = dict(config.rope_parameters)  # transformers 4 reads only the older keys, and would take its defaults
+    older = {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
+    (folder / "config.json").write_text(json.dumps(json.loads(config.to_json_string()) | older, indent=2), "utf-8")
     model.generation_config.to_json_file(folder / "generation_config.json")
 
 
@@ -49,6 +51,7 @@ def export_hf(
     tokenizer_from: Path | None = None,
 ) -> Path:
     """A stock model whose weights are `a @ b`, multiplied in ordinary floating point."""
+    model.check_unmodified()
     with reading(tokenizer_from), staged_folder(output, overwrite, STOCK_MODEL) as folder:
         _write_stock_config(folder, model, dtype)
         if tokenizer_from and (tokenizer := hub.read_tokenizer(tokenizer_from)) is not None:

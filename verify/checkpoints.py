@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
 from ..convert.checkpoint.assemble import named_tensors
-from ..convert.checkpoint.config import check_context
+from ..convert.checkpoint.config import check_context, context_limit
 from ..convert.hf import build_model, load_model
 from ..convert.hf.streaming import stream_model
 from ..convert.hub import load_tokenizer
@@ -95,9 +95,7 @@ def _check_sources(verdict: Verdict, model: SamebitsForCausalLM, base: BaseModel
     del rebuilt
     status("stock float32 transformers")
     stock = stock_model(base)
-    verdict.quality = agreement(
-        model(ids.to(model.device), use_cache=False).logits.cpu(), stock(ids, use_cache=False).logits
-    )
+    verdict.quality = agreement(model.logits(ids).cpu(), stock(ids, use_cache=False).logits)
 
 
 def _input(
@@ -105,7 +103,9 @@ def _input(
 ) -> tuple[Tensor, str | None]:
     """The ids, and the prompt if they are all of it."""
     if prompt is None:
-        check_context(config, tokens := tokens or inputs.SEEDED_TOKENS)
+        check_context(
+            config, tokens := tokens or min(inputs.SEEDED_TOKENS, context_limit(config) or arithmetic.MAX_KEYS)
+        )
         return inputs.seeded_ids(config.vocab_size, tokens, seed), None
     pieces, again = tee([prompt] if isinstance(prompt, str) else prompt)
     found = token_ids(load_tokenizer(checkpoint), pieces, (tokens or arithmetic.MAX_KEYS) + 1)

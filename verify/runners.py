@@ -93,8 +93,8 @@ def backend_runner(
 
 
 def _logits(model: SamebitsForCausalLM, ids: Tensor, cached: bool) -> Tensor:
-    options = {"cache": model.new_cache()} if cached else {"use_cache": False}
-    return torch.cat([model(step, **options).logits for step in steps(ids.to(model.device), cached)], 1).cpu()
+    cache = model.new_cache() if cached else None
+    return torch.cat([model.logits(step, cache=cache) for step in steps(ids, cached)], 1).cpu()
 
 
 def model_logits(model: SamebitsForCausalLM, backend: Backend, ids: Tensor, cached: bool = False) -> Tensor:

@@ -15,6 +15,9 @@ FORMAT_VERSION = 1
 QUANTISED = "a quantised base model is unsupported; give one with floating-point weights"
 WINDOW_KEYS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types", "attention_chunk_size")
 OUR_KEYS = ("format_version", "arithmetic_version", "family", "context_limit", "base_layer_types")
+# These describe the source's files, or ask for an output that no kernel has.
+IDLE_KEYS = {"model_type", "auto_map", "torch_dtype", "transformers_version", "_name_or_path", "transformers_weights"}
+IDLE_KEYS |= {"output_attentions"}
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 WIDTHS = ("hidden_size", "intermediate_size", "num_attention_heads × head_dim")
 LIMITS = dict.fromkeys(WIDTHS, arithmetic.MAX_WIDTH) | {"num_hidden_layers": 1000, "vocab_size": 2**20}
@@ -84,8 +87,7 @@ def _without_ignored(config: SamebitsConfig) -> SamebitsConfig:
 def parse_config(settings: dict[str, Any]) -> SamebitsConfig:
     """From the content of a config.json, ours or a Llama's."""
     _check_sizes(settings)  # first, since transformers makes lists as long as the model
-    dropped = ("model_type", "auto_map", "torch_dtype", "transformers_version", "_name_or_path")
-    kept = {key: value for key, value in settings.items() if key not in dropped}
+    kept = {key: value for key, value in settings.items() if key not in IDLE_KEYS}
     kept = versions() | kept | {"architectures": ["SamebitsForCausalLM"], "dtype": "float32"}
     try:
         config = SamebitsConfig(**copy.deepcopy(kept))

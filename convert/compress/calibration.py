@@ -37,7 +37,7 @@ def self_written(base: BaseModel, settings: Settings, advance: Callable[[float],
     for first in range(0, settings.samples, BATCH):
         batch, cache = samples[first : first + BATCH], model.new_cache()
         for place in range(1, settings.context):
-            logits = model(batch[:, place - 1 : place], cache=cache).logits[:, 0]
+            logits = model.logits(batch[:, place - 1 : place], cache=cache)[:, 0]
             if place > 1 or start is None:
                 sampler, step = Sampler(temperature=1, seed=settings.seed), place * settings.samples + first
                 batch[:, place] = torch.tensor([sampler(row, step + i) for i, row in enumerate(logits)])

@@ -67,7 +67,7 @@ class Trainer:
         batch, device = batch_for(step, self.ids, self.settings), self.backend.device
         target = batch[:, 1:].to(device)
         if self.teacher is not None:
-            target = layers.softmax(self.teacher(batch[:, :-1].to(device), use_cache=False).logits)
+            target = layers.softmax(self.teacher.logits(batch[:, :-1]))
         self.backend.use_dropout(self.settings.dropout, f"{self.settings.seed}/dropout/{step}")
         return layers.cross_entropy(training_logits(self.model, self.backend, batch[:, :-1]), target)
 

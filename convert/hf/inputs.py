@@ -10,6 +10,7 @@ from ...sparse_ops import BadInput
 from ...sparse_ops.batch import sequence_lengths
 from ..checkpoint.config import SamebitsConfig, check_context, context_limit, has_field
 
+NO_ATTENTIONS = "output_attentions is unsupported: the kernels never hold the whole matrix"
 LOSS_OPTIONS = ("num_items_in_batch", "ignore_index", "shift_labels")
 # What tokenizers, collators and `generate` pass along, and transformers' own Llama does not read either.
 PASSENGERS = (
@@ -21,6 +22,8 @@ PASSENGERS = (
     "cache_position",
     "max_length_q",
     "max_length_k",
+    "tokenizer",
+    "assistant_tokenizer",
 )
 BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 SETTINGS = ("use_cache", "return_dict", "output_hidden_states", "tie_last_hidden_states", "is_causal")
@@ -36,7 +39,7 @@ def setting(name: str, options: dict[str, Any], config: SamebitsConfig) -> Any:
 def check_options(options: dict[str, Any], config: SamebitsConfig, training: bool) -> None:
     attentions = options.get("output_attentions")
     if config.output_attentions if attentions is None else attentions:
-        raise BadInput("output_attentions is unsupported: the kernels never hold the whole matrix")
+        raise BadInput(NO_ATTENTIONS)
     if setting("is_causal", options, config) not in (None, True):
         raise BadInput("is_causal=False is unsupported: the kernels' attention is always causal")
     if training and config.attention_dropout:

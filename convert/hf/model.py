@@ -1,10 +1,11 @@
 """The transformers face of an exact model."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -132,6 +133,20 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
     def new_cache(self) -> QuantisedCache:
         return self.model.new_cache()
 
+    def logits(self, ids: Tensor, **options: Any) -> Tensor:
+        """Whatever outputs the config asks for. It keeps no cache, unless it is given one."""
+        return self(
+            ids.to(self.device), use_cache=False, return_dict=True, output_hidden_states=False, **options
+        ).logits
+
+    def check_unmodified(self) -> None:
+        """Refuses a model that an export, which knows only our modules and runs them all, would not be."""
+        for name, module in self.named_modules():
+            if not isinstance(module, Exact | torch.nn.ModuleList) or "forward" in vars(module):
+                raise BadInput(f"{name} is not one of samebits' own modules, so an export would lose it")
+        if self.config.num_hidden_layers != len(self.model.layers):
+            raise BadInput(f"the config's num_hidden_layers is no longer the model's {len(self.model.layers)}")
+
     def step(self, cache: KVCache, tokens: Mapping[CachedSequence, Sequence[int]], every: bool = False) -> list[Tensor]:
         """Adds any number of tokens to each sequence, in one pass with no padding.
 
@@ -183,8 +198,18 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
             generator.set_rng_state(self.ranks.from_first(generator.get_rng_state))
             kwargs |= self.ranks.first_inputs(plain | {"inputs": inputs}, self.device)
             inputs = kwargs.pop("inputs")
-        with self._stepper.unchanged(self.model, self.lm_head):
-            return super().generate(inputs, *args, **kwargs)
+        settings = (kwargs.get("generation_config"), *args[:1], self.generation_config)
+        exits_early = kwargs.get("assistant_early_exit") or any(getattr(x, "assistant_early_exit", 0) for x in settings)
+        model = self._with_own_config() if exits_early else self  # transformers edits the config for each draft
+        with model._stepper.unchanged(model.model, model.lm_head):
+            return GenerationMixin.generate(model, inputs, *args, **kwargs)  # type: ignore[arg-type]
+
+    def _with_own_config(self) -> Self:
+        """A twin on the same modules, whose config no other thread reads."""
+        twin, decoder = copy.copy(self), copy.copy(self.model)
+        twin.config = decoder.config = copy.copy(self.config)
+        twin._modules, twin._stepper = self._modules | {"model": decoder}, Stepper()
+        return twin
 
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any

@@ -15,6 +15,7 @@ from ...sparse_ops.parallel.ranks import Ranks, join_ranks
 from .. import hub
 from ..checkpoint import storage
 from ..checkpoint.config import SamebitsConfig, from_stock, parse_base_config
+from .inputs import NO_ATTENTIONS
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
 # Whatever their value, these ask for nothing that would be otherwise: no code is run, nothing is offloaded,
@@ -87,6 +88,8 @@ def take_configs(
 ) -> tuple[SamebitsConfig, GenerationConfig | None]:
     """The stored ones or the caller's, changed by the options that name a field of the config."""
     given = options.pop("config", None)
+    if options.get("output_attentions") or getattr(given, "output_attentions", False):
+        raise BadInput(NO_ATTENTIONS)
     check_attention(options.pop("attn_implementation", getattr(given, "_attn_implementation", None)))
     if isinstance(given, str | Path):
         path = Path(given).expanduser()

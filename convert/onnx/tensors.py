@@ -32,14 +32,12 @@ def external_place(proto: TensorProto) -> tuple[str, int] | None:
     return fields.get("location", ""), int(offset)
 
 
-def _data_file(model: Path, location: str) -> Path:
+def data_file(model: Path, location: str) -> Path:
     """A model must not read files elsewhere. In the hub's cache, it and its data are links into one folder."""
     path = model.parent / location
     homes = model.parent.resolve(), model.resolve().parent
     if PurePosixPath(location).is_absolute() or not any(path.resolve().is_relative_to(home) for home in homes):
-        raise BadInput(f"its external data '{location}' is outside the model's folder")
-    if not path.is_file():
-        raise BadInput(f"its external data {path} is missing; it must be copied with the model")
+        raise BadInput(f"its external data '{location}' is outside the model's folder; copy the files into one")
     return path
 
 
@@ -47,7 +45,8 @@ def read_tensor(proto: TensorProto, model: Path) -> Tensor:
     dtype, shape = DTYPES[proto.data_type], tuple(proto.dims)
     size = math.prod(shape) * dtype.itemsize
     if place := external_place(proto):
-        path = _data_file(model, place[0])
+        if not (path := data_file(model, place[0])).is_file():
+            raise BadInput(f"its external data {path} is missing; it must be copied with the model")
         if not 0 <= size <= path.stat().st_size - place[1]:
             raise BadInput(f"its external data {path} is cut short: the tensor {proto.name} lies beyond its end")
         data = np.fromfile(path, np.uint8, size, offset=place[1])

@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 
 from ...sparse_ops import BadInput, DoubleSparseLegacy
 from ...sparse_ops.formats.packed import Packed, check_finite
+from .. import hub
 from ..checkpoint.config import architecture, from_stock
 from .names import FIELDS, refuse_leftovers
 from .stock import check_against_stock
@@ -47,6 +48,13 @@ class BaseModel:
             embedding, head = (self.weight(name, *shapes[name]) for name in (EMBEDDING, HEAD))
             self.config.tie_word_embeddings = embedding.data_ptr() == head.data_ptr() or torch.equal(embedding, head)
         self.architecture = architecture(self.config)
+
+    def check_vocabulary(self, checkpoint: str | Path, size: int) -> None:
+        """Before the two models' logits are compared. Their added tokens may have other names."""
+        tokenizers = [hub.read_tokenizer(folder) for folder in (self.folder, Path(checkpoint).expanduser()) if folder]
+        maps = [x.get_vocab().items() - x.get_added_vocab().items() for x in tokenizers if x is not None]
+        if size != self.config.vocab_size or (len(maps) == 2 and not (maps[0] <= maps[1] or maps[1] <= maps[0])):
+            raise BadInput(f"the base model has another vocabulary than {checkpoint}")
 
     def with_layers(self, layers: LayerReaders) -> Self:
         (other := copy.copy(self)).layers = {**self.layers, **layers}

@@ -91,6 +91,11 @@ def find_factors(root: Path, layers: Collection[str] | None, tensor_type: str | 
     for entry in _entries(root):
         if layers and "_proj" in entry.name and (entry.is_dir() or _holds_tensors(entry)):
             raise _unmatched(entry.name, layers)
+        if entry.name.isdigit() and not entry.exists():
+            raise BadInput(f"{entry} is a link that leads nowhere")
+    for block in (x for folder in inside for x in _entries(folder) if x.name.isdigit() and any(x.glob("*_proj"))):
+        if not (root / block.name).exists():
+            raise BadInput(f"{block} holds a block's factors, which would not be used; move it to {root}, or away")
     if not found:
         raise BadInput(f"{root} holds no matching layer; expected paths such as 0/mlp.up_proj/a or 0/mlp.up_proj")
     return found

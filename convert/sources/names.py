@@ -10,7 +10,9 @@ from ..checkpoint.config import QUANTISED
 T = TypeVar("T")
 
 ANCHOR = "layers.0.input_layernorm.weight"  # every model has it
-TRAINING_STATE = re.compile(r"optim|sched|scaler|rng|random|step|epoch|iter|loss|metric|args|param", re.IGNORECASE)
+TRAINING_STATE = re.compile(
+    r"optim|sched|scaler|rng|random|generator|seed|(torch|cuda)_state|step|epoch|iter|loss|metric|args|param", re.I
+)
 FIELDS = ("a_row_offsets", "a_col_vals", "b_row_offsets", "b_col_vals")  # of the published kernel's layers
 # Tables that follow from the config, and the published kernel's scratch space.
 DERIVED = re.compile(r"(^|\.)(rotary_emb\.((original_)?inv_freq|(cos|sin)_cached)|workspace)$")

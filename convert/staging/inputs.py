@@ -54,5 +54,7 @@ def refuse_inputs(*paths: Path) -> None:
     for path in paths:
         if _identities(path) & read:
             raise BadInput(f"{path} is an input of this command, so it cannot be an output too; choose another output")
+        if any(x.name.isdigit() and _identities(x.parent) & given for x in path.parents):
+            raise BadInput(f"{path} would be read as a layer of the factors around it; choose another output")
         if _identities(path.parent) & given and any(map(path.match, PARTS)):
             raise BadInput(f"{path} would be read as a part of the model in its folder; choose another output")

@@ -90,7 +90,9 @@ def external_data(model: Path) -> set[str]:
 
 def _onnx(folder: Path) -> list[Path]:
     def is_export(path: Path) -> bool:
-        return onnx.load(path, format="protobuf", load_external_data=False).producer_name == "samebits"
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        has_our_outputs = all(x.name == "logits" or x.name.startswith("present.") for x in model.graph.output)
+        return model.producer_name == "samebits" and has_our_outputs
 
     return matching(folder, ONNX.parts) if shows(is_export, folder / "model.onnx") else []
 
@@ -106,14 +108,18 @@ def _common_factor(row: Tensor) -> int:
 
 
 def _stock_model(folder: Path) -> list[Path]:
-    """Only its weights tell an export from the model that it was made from, and only if they are float32."""
+    """Only its weights tell an export from the model that it was made from, and only if they are float32.
+
+    One that was trained from an export may keep the embedding. But transformers leaves its weights private to their
+    owner, where ours are as readable as the config.
+    """
     table, shards = "model.embed_tokens.weight", {"model.embed_tokens.weight": "model.safetensors"}
     if has_index := shows(lambda x: json.loads(x.read_bytes())["weight_map"][table], folder / INDEX):
         shards = json.loads((folder / INDEX).read_bytes())["weight_map"]
 
-    def is_export(path: Path) -> bool:
+    def is_export(path: Path) -> object:
         rows = [row for row in safe_open(path, "pt").get_slice(table)[:64] if row.any()]
-        return min(map(_common_factor, rows[:8])) == 1
+        return path.stat().st_mode & 0o044 and min(map(_common_factor, rows[:8])) == 1
 
     if not shows(is_export, folder / shards[table]):
         return []

@@ -57,7 +57,7 @@ def _records(path: Path, file: TextIO) -> Iterator[tuple[str, Any]]:
 
 def _document(record: Any, tokenizer: Any, first: bool) -> str:
     fields = record if isinstance(record, dict) else {"text": record, "messages": record}
-    if isinstance(fields.get("text"), str):
+    if isinstance(fields.get("text"), str) and (fields["text"] or not _is_chat(fields.get("messages"))):
         return check_unicode(fields["text"])
     if not _is_chat(fields.get("messages")):
         found = f"has the keys {list(record)}" if isinstance(record, dict) else f"is {json.dumps(record)[:40]}"

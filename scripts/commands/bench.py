@@ -17,6 +17,7 @@ from samebits.scripts.cli import (
     with_suffix,
 )
 from samebits.scripts.commands import bench_general
+from samebits.scripts.once import refuse_unused
 
 if TYPE_CHECKING:
     from samebits.convert import SamebitsForCausalLM
@@ -66,15 +67,23 @@ def run(args: argparse.Namespace) -> int:
         return bench_general.run(args)
     import torch
 
+    from samebits.convert.synthetic import SHAPES
     from samebits.sparse_ops import BadInput
     from samebits.sparse_ops.devices import find_device
     from samebits.verify.bench import files, models, products, runtime, suite
+    from samebits.verify.inputs import check_tokens
 
     torch.set_num_threads(args.threads or torch.get_num_threads())
     if (device := find_device(args.device)).type == "cuda":
         if args.only == "onnx":
             raise BadInput("ONNX Runtime is timed on the cpu only")
         torch.cuda.set_device(device)
+    refuse_unused(
+        args, "this subject", "models", "batch", "length", *["sparsity", "bits"] * (args.subject not in SHAPES)
+    )
+    unused = {"layers": ["prompt_tokens", "peers"], "model": ["tokens"], "onnx": ["tokens", "peers"], None: []}
+    refuse_unused(args, f"--only {args.only}", *unused[args.only])
+    check_tokens(max(*args.tokens, args.prompt_tokens, *args.contexts or ()), "a number of tokens")
     subject, peers = suite.Subject(args.subject, args.sparsity, args.bits), suite.choose_peers(args.peers, device)
     with ExitStack() as stack:
         output, plot = staged_outputs(stack, args.overwrite, args.output, args.plot)

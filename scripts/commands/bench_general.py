@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from samebits.scripts.cli import OK, option, positive, print_table, staged_outputs, status
+from samebits.scripts.once import refuse_unused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +31,12 @@ def run(args: argparse.Namespace) -> int:
 
     if args.device != "cpu":
         raise BadInput("general models are timed on the cpu only")
-    if args.plot or args.only or args.contexts or args.peers or (args.output and args.output.suffix != ".json"):
-        raise BadInput("general models take --models, --batch, --length, --rounds, --threads and a .json --output")
+    refuse_unused(
+        args, "general models", "plot", "only", "contexts", "peers", "sparsity", "bits", "tokens", "prompt_tokens"
+    )
+    refuse_unused(args, "an ONNX file", *["models"] * (args.subject != "general"))
+    if args.output and args.output.suffix != ".json":
+        raise BadInput("general models take a .json --output")
     torch.set_num_threads(args.threads or torch.get_num_threads())
     names = (args.models or list(general.MODELS)) if args.subject == "general" else [args.subject]
     with ExitStack() as stack:

@@ -19,6 +19,7 @@ from samebits.scripts.cli import (
     with_suffix,
 )
 from samebits.scripts.commands import verify_onnx
+from samebits.scripts.once import refuse_unused
 
 if TYPE_CHECKING:
     from samebits.sparse_ops.parallel.ranks import Ranks
@@ -80,7 +81,6 @@ def print_verdict(verdict: "Verdict") -> None:
 
 def _verdict(args: argparse.Namespace, ranks: "Ranks", say: Callable[[str], None]) -> "Verdict":
     from samebits.convert.text.tokens import read_pieces
-    from samebits.sparse_ops import BadInput
     from samebits.verify import verify_checkpoint
     from samebits.verify.divergence import check_reproducers
     from samebits.verify.receipts.kinds import Receipt
@@ -90,9 +90,7 @@ def _verdict(args: argparse.Namespace, ranks: "Ranks", say: Callable[[str], None
         ranks.from_first(lambda: check_reproducers(args.reproducer, args.overwrite))
     shared = {"devices": args.devices, "tensor_parallel": True, "onnx": args.onnx, "reproducer": args.reproducer}
     if args.replay:
-        for name in ("tokens", "expect", "base_model", "tensors_path", "receipt"):
-            if getattr(args, name) is not None:
-                raise BadInput(f"--{name} does not go with --replay")
+        refuse_unused(args, "--replay", "tokens", "expect", "base_model", "tensors_path", "receipt")
         receipt = ranks.from_first(lambda: Receipt.read(args.replay))
         return replay_receipt(args.checkpoint, receipt, status=say, **shared)
     ranks.from_first(lambda: args.text and args.text.stat().st_size)  # a wrong path is an error before the long part

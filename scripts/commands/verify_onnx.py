@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from samebits.scripts.cli import DIFFERENT, OK, staged_outputs, status
+from samebits.scripts.once import refuse_unused
 
 CHECKPOINT_OPTIONS = ("onnx", "prompt", "text", "base_model", "tensors_path", "report", "reproducer")
 
@@ -32,13 +33,9 @@ def run(args: argparse.Namespace, print_verdict: Callable[[Any], None]) -> int:
 
     if not is_onnx(args.checkpoint):
         raise BadInput(f"--inputs goes with an ONNX model, which {args.checkpoint} is not")
-    for others, names in (
-        ("an ONNX model", CHECKPOINT_OPTIONS),
-        ("--replay", ("tokens", "expect", "receipt") if args.replay else ()),
-        ("--inputs", ("tokens", "seed") if args.inputs is not None else ()),
-    ):
-        if name := next((name for name in names if getattr(args, name) is not None), None):
-            raise BadInput(f"--{name} does not go with {others}")
+    refuse_unused(args, "an ONNX model", *CHECKPOINT_OPTIONS)
+    refuse_unused(args, "--replay", *("tokens", "expect", "receipt") if args.replay else ())
+    refuse_unused(args, "--inputs", *("tokens", "seed") if args.inputs is not None else ())
     with ExitStack() as stack, status() as say:
         verdict = verify_onnx(
             args.checkpoint,

@@ -25,19 +25,8 @@ from ..model.watched import Snapshot
 if TYPE_CHECKING:
     from ..backends.gpu.cuda_graphs import Graphs
 
-RECORDABLE = {
-    nn.ModuleList,
-    Block,
-    Attention,
-    MLP,
-    SparsifiedLinear,
-    DenseLinear,
-    Matrix,
-    Embedding,
-    RMSNorm,
-    HeadNorm,
-    Rotary,
-}
+LEAVES = (SparsifiedLinear, DenseLinear, Matrix, Embedding, RMSNorm, HeadNorm, Rotary)
+RECORDABLE = {kind: kind.forward for kind in (nn.ModuleList, Block, Attention, MLP, *LEAVES)}
 PREFILL_TOKENS = 256  # at a time, so that activations stay in the processor's caches
 
 _trusted: ContextVar["Recording | None"] = ContextVar("samebits_trusted", default=None)  # see `Stepper.unchanged`
@@ -93,18 +82,22 @@ class Recording:
                     module.check_edits()
         modules = [module for _, module in named]
         self._made: dict[tuple[Any, ...], Any] = {}
-        self._attributes = [vars(m) for m in modules]
-        self._sizes = list(map(len, self._attributes))  # one more once `forward` is patched
+        self._modules, self._attributes = modules, [vars(m) for m in modules]
+        self._code = self._code_marks()
         members = (held for m in modules for held in (m._modules, m._buffers, m._parameters))
-        self._snapshot = Snapshot(members, every_address=True)
+        self._snapshot = Snapshot(members)
         self._hooks = [hooks for m in modules for hooks in (m._forward_hooks, m._forward_pre_hooks)]
         self._hooks += [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
         self._unhooked_at: int | None = None
-        known = isinstance(decoder, Decoder) and all(type(m) in RECORDABLE for m in modules[1:])
+        known = isinstance(decoder, Decoder) and all(RECORDABLE.get(type(m)) is type(m).forward for m in modules[1:])
         self._ours = known and not any("forward" in vars(m) or m._compiled_call_impl for m in modules)
 
+    def _code_marks(self) -> list[Any]:
+        """A module has one more attribute once its `forward` is patched."""
+        return [*map(len, self._attributes), *map(type, self._modules), *(kind.forward for kind in RECORDABLE)]
+
     def describes(self, decoder: Decoder, head: nn.Module | None) -> bool:
-        same = decoder is self.decoder and head is self.head and list(map(len, self._attributes)) == self._sizes
+        same = decoder is self.decoder and head is self.head and self._code_marks() == self._code
         return same and not self._snapshot.is_stale()
 
     def can_replay(self) -> bool:

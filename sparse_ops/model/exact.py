@@ -11,10 +11,25 @@ from ..errors import BadInput, about
 from .watched import Snapshot
 
 Tensors = Mapping[str, Any]  # a module's own, by their local names
+# People edit these on transformers' modules. Ours have none, so to set one would change nothing.
+STOCK_SETTINGS = {
+    "act_fn",
+    "scaling",
+    "is_causal",
+    "sliding_window",
+    "variance_epsilon",
+    "inv_freq",
+    "attention_scaling",
+}
 
 
 class Exact(nn.Module):
     """Moves between devices like any module, but keeps its types: `.half()` would change the bits."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in STOCK_SETTINGS:
+            raise BadInput(f"no kernel reads {name}; change the base model's config, and convert it again")
+        super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def move(tensor: Tensor) -> Tensor:

@@ -30,23 +30,21 @@ class Snapshot:
     It is asked at every step, so no loop of `is_stale` runs in Python.
     """
 
-    def __init__(self, dictionaries: Iterable[dict[str, Any]], every_address: bool = False) -> None:
-        """A `Watched` tensor moves uncounted only with its whole storage, which matters if its address is kept."""
+    def __init__(self, dictionaries: Iterable[dict[str, Any]]) -> None:
         given = list(dictionaries)
         self._empty = [x for x in given if not x]
         self._full = [*(x.values() for x in given if x), [object()]]  # the last shows a change in their number
         self._members = list(chain.from_iterable(self._full))
-        tensors = [x for x in self._members if isinstance(x, Tensor)]
-        self._placed = [x for x in tensors if every_address or not isinstance(x, Watched)]
-        self._counting = [x for x in tensors if not x.is_inference()]
-        self._marks = self._take_marks()
-
-    def _take_marks(self) -> list[int]:
-        return [*map(Tensor.data_ptr, self._placed), *map(_writes, self._counting)]
+        self._tensors = [x for x in self._members if isinstance(x, Tensor)]
+        self._counting = [x for x in self._tensors if not x.is_inference()]
+        self._places, self._versions = [*map(Tensor.data_ptr, self._tensors)], [*map(_writes, self._counting)]
 
     def is_stale(self) -> bool:
-        same = all(map(is_, chain.from_iterable(self._full), self._members))
-        return not same or any(self._empty) or self._take_marks() != self._marks
+        if any(self._empty) or not all(map(is_, chain.from_iterable(self._full), self._members)):
+            return True
+        return [*map(Tensor.data_ptr, self._tensors)] != self._places or [
+            *map(_writes, self._counting)
+        ] != self._versions
 
 
 class Watched(Tensor):

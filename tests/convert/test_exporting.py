@@ -1,8 +1,10 @@
 """The ways out, and exporting without loading."""
 
+import json
+
 import pytest
 import torch
-from helpers import flip_byte, listing, relative_error, tiny
+from helpers import edit_json, flip_byte, listing, relative_error, tiny
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from samebits.convert import convert, export_hf, load
@@ -92,3 +94,13 @@ def test_a_window_stays_on_its_blocks(tmp_path, window):
     convert(base, None, tmp_path / "ckpt")
     folders = export_hf(load(tmp_path / "ckpt"), tmp_path / "hf"), base
     assert relative_error(*(AutoModelForCausalLM.from_pretrained(x)(IDS).logits.detach() for x in folders)) < 1e-3
+
+
+def test_an_export_names_only_its_own_files_and_suits_older_readers(files):
+    rope = {"rope_type": "linear", "rope_theta": 5e5, "factor": 2.0}
+    edit_json(files.base / "config.json", transformers_weights="model.safetensors", rope_parameters=rope)
+    convert(files.base, None, files.root / "c")
+    folder = export_hf(model := load(files.root / "c"), files.root / "hf")
+    settings = json.loads((folder / "config.json").read_text())
+    assert (settings["rope_theta"], settings["rope_scaling"], "transformers_weights" in settings) == (5e5, rope, False)
+    assert relative_error(AutoModelForCausalLM.from_pretrained(folder)(IDS).logits.detach(), model(IDS).logits) < 2e-3

@@ -120,3 +120,18 @@ def test_bench_fails_without_a_peer_that_was_asked_for(cli, monkeypatch):
     result = cli("bench", "small", "--peers", "llama.cpp")
     assert result.status == 2
     assert "not installed" in result.err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--only layers --tokens 10000000000", "context limit"),
+        ("--contexts 10000000", "context limit"),
+        ("--bits 8", "--bits does not go"),
+        ("--only model --tokens 7", "--tokens does not go"),
+        ("--batch 3", "--batch does not go"),
+    ],
+)
+def test_bench_refuses_at_once(cli, files, words, message):
+    result = cli("bench", files.checkpoint, *words.split())
+    assert (result.status, message in result.err) == (2, True)

@@ -55,5 +55,5 @@ def _growth(call: Callable[[], Tensor], device: torch.device) -> tuple[int, floa
 def context_cost(model: SamebitsForCausalLM, tokens: int) -> ContextCost:
     ids, cache = seeded_ids(model.config.vocab_size, tokens).to(model.device), model.new_cache()
     model(ids if ids.is_cuda else ids[:, :2], logits_to_keep=1)  # compiles the kernels, or records the program
-    peak, seconds = _growth(lambda: model(ids, cache=cache, logits_to_keep=1).logits, model.device)
+    peak, seconds = _growth(lambda: model.logits(ids, cache=cache, logits_to_keep=1), model.device)
     return ContextCost(tokens, cache.store.integers.nbytes + cache.store.scales.nbytes, peak, seconds)

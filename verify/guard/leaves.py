@@ -42,6 +42,8 @@ def attributes(value: Any) -> dict[str, Any]:
     """Those in its `__dict__` and its slots, apart from any that only repeat an item."""
     state: Any = object.__getstate__(value)
     found = {name: x for part in (state if isinstance(state, tuple) else [state]) for name, x in (part or {}).items()}
+    if "<locals>" in type(value).__qualname__:  # a class that a function made can carry its results
+        found = {name: x for name, x in vars(type(value)).items() if _holds_tensors(x)} | found
     items = dict(value) if isinstance(value, dict) else {}
     return {name: x for name, x in found.items() if name not in items or items[name] is not x}
 
@@ -68,6 +70,12 @@ def cache_states(cache: Cache) -> list[dict[str, Any]]:
         for layer in vars(cache).get("layers", ())
     ]
     return [*layers, own] if (own := others(cache, "layers")) else layers
+
+
+def _extents(cache: Cache) -> Parts:
+    """A sliding layer has seen more tokens than it keeps."""
+    layers = [x for x in vars(cache).get("layers", ()) if hasattr(x, "get_seq_length")]
+    return [(".lengths", [(int(x.get_seq_length()), getattr(x, "sliding_window", None)) for x in layers])]
 
 
 def _numbered(items: Any) -> Parts:
@@ -99,7 +107,9 @@ def _items(value: Any) -> Parts | None:
     if isinstance(value, Mapping):
         return _entries(value)
     if isinstance(value, list | tuple | deque | MappingView):
-        return _numbered(value)
+        return _numbered(value) + [
+            (f".{name}", getattr(value, name)) for name in ("_fields", "maxlen") if hasattr(value, name)
+        ]
     if isinstance(value, Set):
         return _numbered(sorted(value, key=_set_order))
     if isinstance(value, np.ndarray | np.generic):
@@ -143,7 +153,7 @@ def _split(value: Any, consume: bool) -> tuple[Any, Parts]:
     if isinstance(value, type | ModuleType) or (isinstance(value, FunctionType) and "<" not in value.__qualname__):
         return Kind(f"reference to {getattr(value, '__qualname__', value.__name__)}"), []
     if isinstance(value, Cache):  # of any class, since they stand in for each other
-        return Kind("cache"), _numbered(cache_states(value))
+        return Kind("cache"), [*_numbered(cache_states(value)), *_extents(value)]
     if isinstance(value, Iterator):
         items = list(islice(value, LONGEST_ITERATOR)) if consume else None
         return (Opaque(name), []) if items is None or len(items) == LONGEST_ITERATOR else (Kind(name), _numbered(items))

@@ -83,13 +83,13 @@ def evaluate(
     model = load_model(checkpoint, device)
     cut = _windows(checkpoint, model.config, Path(text), context, windows)
     base = None if base_model is None else open_source(base_model)
-    if base is not None and base.config.vocab_size != model.config.vocab_size:
-        raise BadInput(f"{base_model} has another vocabulary than {checkpoint}")
+    if base is not None:
+        base.check_vocabulary(checkpoint, model.config.vocab_size)
     stock = None if base is None else stock_model(base)
 
     ours = theirs = kl = same = 0.0
     for done, window in enumerate(cut, 1):
-        logits = model(window[None, :-1].to(model.device), use_cache=False).logits[0].cpu()
+        logits = model.logits(window[None, :-1])[0].cpu()
         ours += _surprise(logits, window[1:])
         if stock is not None:
             expected = stock(window[None, :-1], use_cache=False).logits[0]

@@ -37,7 +37,7 @@ def release(software: Any) -> str:
 
 
 def _check_generation(content: dict[str, Any]) -> None:
-    later = {} if release(content.get("software")) == "0.1.0" and "date" not in content else SINCE_FIRST_RELEASE
+    later = SINCE_FIRST_RELEASE if content.keys() & SINCE_FIRST_RELEASE.keys() else {}
     check_fields(content, COMMON | VERIFICATION | RESULT | later | {"prompt": str}, "this generation")
     check_fields(content["sampling"], SAMPLING, "its 'sampling'")
     with about("its 'sampling' is not valid"):

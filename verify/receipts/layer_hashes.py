@@ -35,6 +35,5 @@ def layer_hashes(model: SamebitsForCausalLM, ids: Tensor) -> dict[str, str]:
 def prefill(model: SamebitsForCausalLM, ids: list[int], tokens: list[int]) -> tuple[Tensor, dict[str, str]]:
     """A whole generation in one pass: the logits [tokens, vocabulary], and a generation's layer hashes."""
     with tracing(model, get_hash, {"model.embed_tokens", *_blocks(model), "model.norm"}) as hashes:
-        whole = torch.tensor([ids + tokens[:-1]], device=model.device)
-        logits = model(whole, use_cache=False, logits_to_keep=len(tokens)).logits[0]
+        logits = model.logits(torch.tensor([ids + tokens[:-1]]), logits_to_keep=len(tokens))[0]
     return logits.cpu(), hashes

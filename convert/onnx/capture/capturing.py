@@ -127,6 +127,9 @@ def _guards(
 
     if not wide or admit({(index, axis): example[index].shape[axis] for index, axis in wide}):
         groups = [axes for axes in assumed.tied.values() if axes[0] in assumed.free]
+        # torch may tie a mask's length to the ids' only by a guard. They are then the same axis of two inputs.
+        places = dict.fromkeys(axis for _, axis in assumed.free)
+        groups += [axes for at in places if (axes := [x for x in assumed.free if x[1] == at]) not in groups]
         may_be_one = [axes for axes in groups if admit(dict.fromkeys(axes, 1))]
         for some in _subsets(may_be_one, range(2, len(may_be_one) + 1)):
             admit(dict.fromkeys(chain(*some), 1))

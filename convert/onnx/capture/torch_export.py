@@ -9,7 +9,6 @@ from itertools import chain
 from typing import Any
 
 import torch
-from onnxscript import opset20
 from torch import SymInt, Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.export._patches import register_gru_while_loop_decomposition, register_lstm_while_loop_decomposition
@@ -21,6 +20,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from ....sparse_ops import BadInput
 from ..importer.guards import Axis, Shapes, holds, size_of
 from .arguments import Call
+from .translations import TRANSLATIONS
 
 OPSET = 20  # named, so that a new default in torch does not change the graph, and with it the bits
 SYMBOL = re.compile(r"\bs\d+\b")  # torch's name for the size of an input's axis
@@ -64,7 +64,9 @@ def exportable(model: nn.Module) -> Iterator[None]:
     ]
     before = [(config, key, getattr(config, key, None)) for config, key, _ in changes]
     levels = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "torch.export"))}
+    fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
+        torch.backends.mha.set_fastpath_enabled(False)  # it is never exported, and it zeroes the padding
         for logger in levels:
             logger.setLevel(logging.CRITICAL)  # an export that fails is either reported, or only a trial
         for config, key, value in changes:
@@ -72,6 +74,7 @@ def exportable(model: nn.Module) -> Iterator[None]:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
         for logger, level in levels.items():
             logger.setLevel(level)
         for config, key, value in before:
@@ -103,22 +106,6 @@ def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
     return tuple(tuple(x.shape) for x in tensors)
 
 
-def _batch_norm(
-    x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
-) -> tuple[Any, ...]:
-    """The exporter's own translation takes the running statistics even in training mode.
-
-    Its other four results serve only torch's backward pass and its buffers, which the graph does not update.
-    """
-    op: Any = opset20
-    scale, shift = (
-        op.Expand(op.CastLike(default, x), op.Shape(mean)) if given is None else given
-        for given, default in ((weight, 1.0), (bias, 0.0))
-    )
-    y = op.BatchNormalization(x, scale, shift, mean, variance, epsilon=eps, training_mode=int(training))
-    return y[0] if training else y, *map(op.Identity, (mean, variance, mean, variance))
-
-
 def export(flat: Flat, tensors: Sequence[Tensor], names: Sequence[str], free: Collection[Axis]) -> Any:
     """An ONNXProgram."""
     try:
@@ -129,7 +116,7 @@ def export(flat: Flat, tensors: Sequence[Tensor], names: Sequence[str], free: Co
                 input_names=names,
                 dynamic_shapes=_dynamic_shapes(tensors, free),
                 opset_version=OPSET,
-                custom_translation_table={torch.ops.aten._native_batch_norm_legit_functional.default: _batch_norm},
+                custom_translation_table=TRANSLATIONS,
                 optimize=False,  # the optimiser would fold constants with this machine's own exp, sqrt and matmul
                 verbose=False,
             )

@@ -129,24 +129,19 @@ def agrees(flat: Flat, copy: OnnxModule, result: Result, tensors: Sequence[Tenso
 def is_mistranslated(flat: Flat, copy: OnnxModule, tensors: Sequence[Tensor]) -> bool:
     """Whether the copy's floats are far from the module's: torch's exporter passes over some arguments in silence.
 
-    They must be so on the example, with seeded floats where its own are all alike, and again with seeded floats and
-    full masks, since a row that is all padding may hold anything.
+    It tries the example, with seeded floats where its own are all alike.
     """
     *_, varied = _variants(tensors)
-    unmasked = [torch.ones_like(x) if ((x == 0) | (x == 1)).all() else x for x in varied]
     telling = [x if len(x.unique()) > 1 else seeded for x, seeded in zip(tensors, varied, strict=True)]
-    for variant in (telling, unmasked):
-        if (expected := stock_outcome(flat, variant)) is None:
-            return False
-        try:
-            found = _run(copy, variant)
-        except BadInput:  # it will say so to the user too, if their input is like this
-            return False
-        tolerance = max(GROSS, 2 * _tolerance(flat, expected[1]))
-        floats = (pair for pair in zip(found, expected[1], strict=True) if pair[1].is_floating_point())
-        if all(_close(ours.to(stock.dtype), stock, tolerance, NOISE) for ours, stock in floats):
-            return False
-    return True
+    if (expected := stock_outcome(flat, telling)) is None:
+        return False
+    try:
+        found = _run(copy, telling)
+    except BadInput:  # it will say so to the user too, if their input is like this
+        return False
+    tolerance = max(GROSS, 2 * _tolerance(flat, expected[1]))
+    floats = (pair for pair in zip(found, expected[1], strict=True) if pair[1].is_floating_point())
+    return not all(_close(ours.to(stock.dtype), stock, tolerance, NOISE) for ours, stock in floats)
 
 
 def keeps_state(flat: Flat, tensors: Sequence[Tensor]) -> bool:

@@ -8,10 +8,11 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
 from ....sparse_ops import BadInput
+from ....sparse_ops.errors import about
 from ...hf import SamebitsForCausalLM
 from ...staging import staged_folder
 from ...staging.kinds import ONNX
-from ..tensors import raw_bytes, read_tensor, write_model
+from ..tensors import data_file, raw_bytes, read_tensor, write_model
 from .bodies import foreign_function
 from .emitter import build_onnx
 from .interface import interface_difference
@@ -21,6 +22,7 @@ MODEL = "model.onnx"
 
 def export_onnx(model: SamebitsForCausalLM, output: str | Path, overwrite: bool = False) -> Path:
     """Writes `output/model.onnx` and `model.onnx.data`, one matrix at a time."""
+    model.check_unmodified()
     with staged_folder(output, overwrite, ONNX) as folder:
         write_model(*build_onnx(model), folder / MODEL, external=True)
     return Path(output) / MODEL
@@ -31,6 +33,8 @@ def onnx_path(given: str | Path) -> Path:
     path = Path(given) / MODEL if Path(given).is_dir() else Path(given)
     if not path.is_file():
         raise BadInput(f"{path} does not exist; write it with `samebits export`")
+    with about(path):
+        data_file(path, f"{MODEL}.data")  # a link that leads elsewhere is no evidence against the export
     return path
 
 

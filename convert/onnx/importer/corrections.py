@@ -35,6 +35,7 @@ CORRECTED = {
         ),
         "Celu": Correction("a negative alpha gave a straight line", lambda x, _: x.attributes.get("alpha", 1) < 0),
         "Loop": Correction("with no turns, what it gathered had the wrong type and shape", lambda *_: True),
+        "MatMulInteger": Correction("a vector with a zero point of shape [1] gave an extra axis", lambda *_: True),
         "PRelu": Correction("before opset 7, the slopes were not taken by channel", _of_an_earlier_opset),
         "QuantizeLinear": Correction(
             "the quotient was not rounded to the type of the scale",

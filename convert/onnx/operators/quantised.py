@@ -60,5 +60,5 @@ def quantise_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 @operator("MatMulInteger")
 def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None) -> Tensor:
     """Bytes' products add up exactly in float64."""
-    a = a.double() if a_zero is None else a.double() - (a_zero[:, None] if a_zero.ndim == 1 else a_zero)
+    a = a.double() if a_zero is None else a.double() - (a_zero[:, None] if a_zero.ndim == 1 < a.ndim else a_zero)
     return torch.matmul(a, b.double() if b_zero is None else b.double() - b_zero).long().int()

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import assert_same, tiny
+from helpers import assert_same, edit_json, tiny
 from torch import nn
-from transformers import AutoModelForCausalLM, Cache, DynamicCache, GenerationConfig, StaticCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, Cache, DynamicCache, GenerationConfig, StaticCache
 
-from samebits.convert import SamebitsForCausalLM, convert, load
+from samebits.convert import SamebitsForCausalLM, convert, export_hf, export_onnx, load
 from samebits.convert.synthetic import write_sources
 from samebits.sparse_ops import BadInput, Reference, seeded, use_backend
 from samebits.verify import get_hash
@@ -141,6 +141,10 @@ REFUSED = [
     (lambda m: prefix(m).layers[0].keys[:, :, 2].zero_(), "read-only"),
     (lambda m: prefix(m).layers[0].crop(-1), "only a samebits model"),
     (lambda m: rest(m, prefix(m, past_key_values=StaticCache(m.config, 8))), "too small"),
+    (lambda m: setattr(m.model.layers[0].mlp, "act_fn", nn.ReLU()), "no kernel reads act_fn"),
+    (lambda m: setattr(m.model.norm, "variance_epsilon", 5.0), "no kernel reads"),
+    (lambda m: export_onnx(configured(m, num_hidden_layers=1), "never written"), "num_hidden_layers"),
+    (lambda m: (m.model.layers.append(nn.ReLU()), export_hf(m, "never written")), "an export would lose it"),
     (shallow_cache, "each layer of the cache"),
     (shallow_own_cache, "only 1 of the 2 blocks"),
 ]
@@ -160,6 +164,36 @@ def test_a_packed_sequence_has_the_bytes_that_it_has_alone(ours):
     with use_backend(Reference()):
         assert_same(ours(IDS[:1], **options).logits, alone)
     assert_same(torch.compile(ours, fullgraph=True, backend="eager")(IDS[:1], **options).logits, alone)
+
+
+def test_generate_takes_the_tokenizer_that_stop_strings_need(files):
+    tokenizer, model = AutoTokenizer.from_pretrained(files.checkpoint), load(files.checkpoint)
+    assert torch.equal(model.generate(IDS, tokenizer=tokenizer, **GREEDY), model.generate(IDS, **GREEDY))
+
+
+def test_an_early_exit_leaves_the_config_alone(ours):
+    depths = []
+    ours.model.layers[0].register_forward_hook(lambda *_: depths.append(ours.config.num_hidden_layers))
+    ours.generate(IDS[:1], assistant_early_exit=1, **GREEDY)
+    assert set(depths) == {2}
+
+
+@pytest.mark.parametrize(
+    "setting", [{"return_dict": False}, {"output_attentions": True}, {"output_hidden_states": True}]
+)
+def test_commands_ignore_the_configs_choice_of_outputs(files, cli, setting):
+    (text := files.root / "text").write_text("w1 w2 w3 " * 9)
+    generate = ["generate", files.checkpoint, "--prompt", "w1", "--max_new_tokens", 3, "--receipt", files.root / "r"]
+    for folder in (files.base, files.checkpoint):
+        edit_json(folder / "config.json", **setting)
+    for words in (
+        generate,
+        ["verify", files.checkpoint, "--replay", files.root / "r"],
+        ["verify", files.checkpoint, "--base_model", files.base, "--tensors_path", files.factors],
+        ["eval", files.checkpoint, "--text", text, "--base_model", files.base],
+        ["compress", "--base_model", files.base, "--samples", 2, "--context", 8, "--output", files.root / "c"],
+    ):
+        assert (result := cli(*words)).status == 0, result.err
 
 
 def test_threads_get_their_own_hidden_states(ours):

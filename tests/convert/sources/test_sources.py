@@ -230,3 +230,22 @@ def test_a_hub_cache_that_lacks_unneeded_files_works_offline(files, monkeypatch)
     (snapshot / "model.safetensors").unlink()
     with pytest.raises(BadInput, match=r"has no model\.safetensors"):
         converted(files, base="some/model")
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_a_block_that_is_out_of_place(files, linked):
+    (files.factors / "layers").mkdir()
+    (files.factors / "1").rename(files.root / "elsewhere" if linked else files.factors / "layers/1")
+    if linked:
+        (files.factors / "1").symlink_to(files.root / "unmounted")
+    with pytest.raises(BadInput, match="leads nowhere" if linked else "would not be used"):
+        convert(files.base, files.factors, files.root / "c")
+
+
+def test_a_base_model_with_other_tokens(files, cli):
+    (text := files.root / "text").write_text("w1 w2 w3 " * 99)
+    path = files.base / "tokenizer.json"
+    path.write_text(path.read_text().replace('"w5"', '"five"'))
+    for command, *more in (["eval"], ["finetune", "--context", 8, "--output", files.root / "t"]):
+        result = cli(command, files.checkpoint, "--text", text, "--base_model", files.base, *more)
+        assert (result.status, "another vocabulary" in result.err) == (2, True)

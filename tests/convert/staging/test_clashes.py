@@ -61,6 +61,7 @@ def folder(files, monkeypatch):
         ("compress --base_model base --output out --save_legacy out", "two outputs"),
         ("compress --base_model base --output out --save_legacy out.partial/factors", "would share files"),
         (f"{TRAIN} --output out --receipt out.partial/state.pt", "would share files"),
+        ("convert --base_model base --tensors_path factors --output factors/0/new", "as a layer"),
         ("export checkpoint --output=", "path is empty"),
     ],
 )

@@ -126,6 +126,16 @@ def test_an_export_that_was_trained_in_place_is_the_users(cli, files):
     assert "holds model.safetensors" in cli(*command(files, "hf", files.root / "out"), "--overwrite").err
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_model_trained_from_an_export_is_the_users(cli, files, in_place):
+    """Its embedding is still the export's."""
+    assert cli(*command(files, "hf", files.root / "out")).status == 0
+    stock, mine = AutoModelForCausalLM.from_pretrained(files.root / "out/factors"), "out" if in_place else "mine"
+    stock.model.layers[0].mlp.up_proj.weight.data.mul_(2)
+    stock.save_pretrained(files.root / mine / "factors")
+    assert "which is not known" in cli(*command(files, "hf", files.root / mine), "--overwrite").err
+
+
 @pytest.mark.parametrize("name", ["samebits-00001.safetensors", "samebits.json", "generation_config.json"])
 def test_a_damaged_checkpoint_can_be_made_again(files, name):
     load(files.checkpoint).save_pretrained(files.checkpoint)

@@ -40,6 +40,7 @@ OVERFLOWS = {
     "a view": lambda a: a.values[:9].fill_(32767),
     "data": lambda a: a.values.data[:9].fill_(32767),
     "new data": lambda a: setattr(a.values, "data", torch.full_like(a.values, 32767)),
+    "swapped": lambda a: torch.utils.swap_tensors(a.values, torch.full_like(a.values, 32767)),
     "a new tensor": lambda a: setattr(a, "values", torch.full_like(a.values, 32767)),
     "the state dict": lambda a: a.state_dict()["values"].data.fill_(32767),
 }
@@ -104,6 +105,16 @@ def test_a_new_pattern_is_used(model):
     assert not torch.equal(after, before)
     with use_backend(Reference()):
         assert_same(afresh(model)(IDS).logits, after)
+
+
+def test_new_code_is_run(model, monkeypatch):
+    kind, before = type(mlp := model.model.layers[0].mlp), model(IDS).logits
+    mlp.__class__ = type("Silent", (kind,), {"forward": lambda self, x: x * 0})
+    assert not torch.equal(model(IDS).logits, before)
+    mlp.__class__ = kind
+    assert_same(model(IDS).logits, before)
+    monkeypatch.setattr(kind, "forward", lambda self, x: x * 0)
+    assert not torch.equal(model(IDS).logits, before)
 
 
 def test_compiled_code_sees_edits():

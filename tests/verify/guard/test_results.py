@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from transformers import DynamicCache, EncoderDecoderCache
+from transformers import DynamicCache, EncoderDecoderCache, MistralConfig
 from transformers.modeling_outputs import BaseModelOutput
 
 from samebits.verify import VerificationError, Verify, get_hash
@@ -201,3 +201,23 @@ def test_a_plain_cache_hashes_as_its_keys_and_values():
 def test_a_state_dict_hashes_as_its_module():
     module = nn.Linear(1, 1)
     assert get_hash(module.state_dict()) == get_hash(module)
+
+
+def slid(tokens, window):
+    cache = DynamicCache(config=MistralConfig(num_hidden_layers=1, sliding_window=window))
+    cache.update(torch.ones(1, 1, tokens, 2), torch.ones(1, 1, tokens, 2), 0)
+    return cache
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (slid(4, 3), slid(9, 3)),
+        (slid(2, 8), slid(2, 16)),
+        (namedtuple("Out", "mean spread")(1, 2), namedtuple("Out", "spread mean")(1, 2)),
+    ],
+)
+def test_what_gives_the_tensors_their_meaning_is_compared(before, after):
+    (model := nn.Module()).forward = lambda: before
+    with pytest.raises(VerificationError), Verify(model, ()):
+        model.forward = lambda: after

@@ -3,7 +3,7 @@ import pytest
 import torch
 from helpers import assert_same, relative_error
 from torch import nn
-from transformers import AutoModelForCausalLM, GptOssConfig
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, GptOssConfig
 
 from samebits.convert import make_reproducible
 from samebits.sparse_ops import BadInput, seeded, stable_randn
@@ -144,6 +144,40 @@ def test_an_argument_that_the_exporter_drops_is_right_or_refused():
     except BadInput as refusal:
         error = 0 if "far from its result" in str(refusal) else 1
     assert error < 1e-6
+
+
+class Padding(nn.Module):
+    def forward(self, x):
+        return nn.functional.pad(x, (0, -(-x.shape[1] // 4) * 4 - x.shape[1]))
+
+
+def test_a_negative_size_is_floored():
+    ours = make_reproducible(Padding().eval(), torch.ones(3, 8))
+    assert [ours(torch.ones(3, length)).shape[1] for length in (6, 9, 12)] == [8, 12, 12]
+
+
+class Attending(nn.Module):
+    def forward(self, x, mask):
+        return nn.functional.scaled_dot_product_attention(x, x, x, mask)
+
+
+def test_a_query_that_sees_no_key():
+    x, mask = stable_randn((1, 1, 2, 4), 0), torch.tensor([[False, False], [True, True]])
+    ours = make_reproducible(Attending().eval(), (x, mask | True), dynamic=False)
+    assert relative_error(ours(x, mask), Attending()(x, mask)) < 1e-6
+
+
+def test_an_encoder_with_padding():
+    stock = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    x, padding = stable_randn((2, 5, 8), 0), {"src_key_padding_mask": torch.arange(5) > torch.tensor([[4], [2]])}
+    ours = make_reproducible(stock, x, padding, dynamic=False)
+    assert relative_error(ours(x, **padding), stock(x, **padding).detach()) < 1e-5
+
+
+def test_one_token_with_a_mask():
+    stock = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, use_cache=False)).eval()
+    long, short = (dict.fromkeys(("input_ids", "attention_mask"), torch.ones(2, x, dtype=torch.int64)) for x in (5, 1))
+    assert relative_error(make_reproducible(stock, (), long)(**short).logits, stock(**short).logits.detach()) < 1e-5
 
 
 class Counting(nn.Module):
