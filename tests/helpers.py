@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from samebits.convert.synthetic import SHAPES
 from samebits.sparse_ops import Native
 from samebits.sparse_ops.backends.table import BACKENDS
-from samebits.verify.runtime import open_session, run_session
+from samebits.verify.runtime import open_session, run_on_ids, run_session
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
@@ -75,3 +75,7 @@ def general_backends(device):
 
 def in_runtime(path, feeds, optimised=True):
     return list(run_session(open_session(Path(path), optimised), feeds))
+
+
+def onnx_logits(session, ids, mask=None, cached=False):
+    return run_on_ids(session, ids, cached, mask=mask)[0]

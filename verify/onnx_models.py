@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +24,6 @@ from .receipts.kinds import GraphReceipt, release
 from .runners import Outputs, Runner, backend_runner, choose_devices
 from .runtime import Feeds, export_runners, open_session, run_session
 from .verdict import Status, Subject, Verdict
-
-
-@dataclass
-class GraphVerdict(Verdict):
-    runtime_error: float | None = None  # stock ONNX Runtime's distance from us, over the norm of its outputs
-    runtime_note: str | None = None  # why there is none
 
 
 def _label(node: Node) -> str:
@@ -89,7 +82,7 @@ def _replay_problem(receipt: GraphReceipt, module: OnnxModule, nodes: dict[str, 
 
 
 def _run_everything(
-    verdict: GraphVerdict, path: Path, module: OnnxModule, feeds: Feeds, runners: list[Runner], status: Status
+    verdict: Verdict, path: Path, module: OnnxModule, feeds: Feeds, runners: list[Runner], status: Status
 ) -> None:
     """Our own export is hashed as its checkpoint is, by its logits, and ONNX Runtime must give its bytes."""
     is_ours = is_our_export(module.skeleton)
@@ -121,10 +114,10 @@ def verify_onnx(
     devices: Sequence[str] | None = None,
     expect: str | None = None,
     replay: GraphReceipt | None = None,
-    receipt: Path | None = None,
+    with_receipt: bool = False,
     status: Status = lambda _: None,
-) -> GraphVerdict:
-    """`inputs` is a .npz or .safetensors file; without it they are seeded. `receipt` is written if all is well."""
+) -> Verdict:
+    """`inputs` is a .npz or .safetensors file; without it they are seeded."""
     check_tokens(tokens)
     expect = expected_hash(expect)
     if replay and (replay.seeded is None) == (inputs is None):
@@ -135,7 +128,7 @@ def verify_onnx(
     devices = choose_devices(devices, Ranks(), need_kernels=False)
     status("loading")
     module = from_onnx(path := model_file(path))
-    verdict = GraphVerdict(model_hash=get_hash(module), not_compared=["software", "hardware"] if replay else [])
+    verdict = Verdict(model_hash=get_hash(module), not_compared=["software", "hardware"] if replay else [])
     if (is_ours := is_our_export(module.skeleton)) and (change := changed_interface(module.skeleton)):
         verdict.problems.append(f"{path} is a samebits export that has been changed: {change}")
         verdict.differs = "model" if replay else None
@@ -157,13 +150,13 @@ def verify_onnx(
         hint = "; if seeded inputs do not suit this model, pass --inputs" if inputs is None else ""
         raise BadInput(f"{path}: {error}{hint}") from error
     verdict.expect(expect)
-    if replay or (receipt and verdict.ok):
+    if replay or (with_receipt and verdict.ok):
         status("hashing each node")
         nodes = runners[0].trace(feeds)
         if replay and (replay.output_hash, replay.nodes) != (verdict.output_hash, nodes):
             verdict.differs = "computation"
             verdict.problems.append(_replay_problem(replay, module, nodes))
-        if receipt and verdict.ok:
+        if with_receipt and verdict.ok:
             hashes = str(verdict.model_hash), verdict.input_hash, str(verdict.output_hash)
-            GraphReceipt(*hashes, seeded if inputs is None else None, nodes).write(receipt)
+            verdict.receipt = GraphReceipt(*hashes, seeded if inputs is None else None, nodes)
     return verdict

@@ -62,7 +62,7 @@ def run_in_steps(session: Any, feeds: Feeds, cached: bool, names: Sequence[str] 
     return *(torch.cat(one, 1) for one in zip(*parts, strict=True)), *past.values()
 
 
-def _from_ids(
+def run_on_ids(
     session: Any, ids: Tensor, cached: bool, names: Sequence[str] = ("logits",), mask: Tensor | None = None
 ) -> Outputs:
     """Feeds a session as `generate` would."""
@@ -71,10 +71,6 @@ def _from_ids(
     mask = torch.ones_like(ids) if mask is None else mask
     feeds |= {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
     return run_in_steps(session, feeds, cached, names)[: len(names)]
-
-
-def onnx_logits(session: Any, ids: Tensor, mask: Tensor | None = None, cached: bool = False) -> Tensor:
-    return _from_ids(session, ids, cached, mask=mask)[0]
 
 
 def _follow_links(graph: onnx.ModelProto, path: Path) -> str:
@@ -97,7 +93,7 @@ def _onnx_trace(model: SamebitsForCausalLM, path: Path, ids: Tensor, cached: boo
     graph.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     settings = {"model_external_initializers_file_folder_path": _follow_links(graph, path), "disable_prepacking": "1"}
     session = open_session(graph.SerializeToString(), settings=settings)
-    outputs = dict(zip(names, _from_ids(session, ids, cached, names), strict=True))
+    outputs = dict(zip(names, run_on_ids(session, ids, cached, names), strict=True))
     return {module: {"": outputs[name]} for module, name in values.items() if name in outputs}
 
 
@@ -107,7 +103,7 @@ def export_runners(path: Path, model: SamebitsForCausalLM | None = None) -> Iter
 
     def run(inputs: Inputs, cached: bool) -> tuple[Outputs, str]:
         kernel = f"{onnxruntime.__version__} {session().get_providers()[0]}{', not prepacked' * _is_huge(path)}"
-        return (run_in_steps if model is None else _from_ids)(session(), inputs, cached), kernel
+        return (run_in_steps if model is None else run_on_ids)(session(), inputs, cached), kernel
 
     for name, cached in (("ONNX Runtime", False), ("ONNX Runtime, cached decoding", True)):
         runner = Runner(name, "cpu", partial(run, cached=cached))

@@ -11,7 +11,7 @@ from ..sparse_ops import BadInput
 from .divergence import Divergence
 from .hashes import get_hash
 from .quality import Agreement
-from .receipts.kinds import Receipt
+from .receipts.kinds import GraphReceipt, Receipt
 from .runners import Inputs, Outputs, Runner
 
 Status = Callable[[str], None]
@@ -51,7 +51,9 @@ class Verdict:
     not_compared: list[str] = field(default_factory=list)  # the parts of a receipt that no replay can check
     quality: Agreement | None = None
     layers: list[LayerReport] = field(default_factory=list)
-    receipt: Receipt | None = None
+    runtime_error: float | None = None  # for an ONNX model: ONNX Runtime's distance, over the norm of its outputs
+    runtime_note: str | None = None  # why there is none
+    receipt: Receipt | GraphReceipt | None = None
     reproducer: Path | None = None  # where one would go
     expected: str | None = None  # the hash of all the reference's outputs
 

@@ -5,7 +5,7 @@ import os
 import re
 
 from samebits.scripts.cli import OK, option, overwrite_option, positive
-from samebits.scripts.commands.convert import bits_option, layer_progress
+from samebits.scripts.commands.convert import base_model_option, bits_option, layer_progress
 
 
 def block_list(text: str) -> tuple[int, ...]:
@@ -21,9 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Factorising uses ordinary floating point, and differs between machines. The promise starts after it."
     )
-    option(
-        parser, "base_model", required=True, metavar="MODEL", help="hub name or folder: Llama, Mistral, Qwen2 or Qwen3"
-    )
+    base_model_option(parser)
     option(parser, "output", required=True, metavar="CKPT", help="the checkpoint folder to write")
     option(parser, "sparsity", type=float, default=0.5, help="1 − both factors' non-zeros over m·n (default: 0.5)")
     bits_option(parser)

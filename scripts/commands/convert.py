@@ -12,14 +12,16 @@ if TYPE_CHECKING:
     from samebits.convert.building import LayerReport, Progress
 
 
+def base_model_option(parser: argparse.ArgumentParser) -> None:
+    option(parser, "base_model", required=True, metavar="MODEL", help="name or folder: Llama, Mistral, Qwen2 or Qwen3")
+
+
 def bits_option(parser: argparse.ArgumentParser) -> None:
     option(parser, "bits", type=int, choices=(16, 8), default=16, help="of each weight (default: 16)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    option(
-        parser, "base_model", required=True, metavar="MODEL", help="hub name or folder: Llama, Mistral, Qwen2 or Qwen3"
-    )
+    base_model_option(parser)
     option(parser, "tensors_path", metavar="DIR", help="the factors; without them every layer stays dense")
     option(parser, "output", metavar="CKPT", help="the checkpoint folder to write")
     bits_option(parser)
@@ -33,15 +35,8 @@ def print_layers(reports: Sequence["LayerReport"]) -> None:
     from samebits.convert.sources.factor_files import short_name
 
     def row(x: "LayerReport") -> list[str]:
-        inner = "dense" if x.k is None else str(x.k)
-        return [
-            short_name(x.name),
-            f"{x.m}×{x.n}",
-            inner,
-            f"{x.density:.1%}",
-            f"{x.bytes:,}",
-            "" if x.error is None else f"{x.error:.3g}",
-        ]
+        inner, error = "dense" if x.k is None else str(x.k), "" if x.error is None else f"{x.error:.3g}"
+        return [short_name(x.name), f"{x.m}×{x.n}", inner, f"{x.density:.1%}", f"{x.bytes:,}", error]
 
     print_table(["layer", ">shape", ">k", ">density", ">bytes", ">error"], map(row, reports))
     size, weights = sum(x.bytes for x in reports), sum(x.m * x.n for x in reports)

@@ -17,12 +17,13 @@ from samebits.scripts.cli import (
     positive,
     staged_outputs,
 )
+from samebits.scripts.once import refuse_unused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "After a kill, the same command goes on from OUTPUT.partial. The receipt is OUTPUT/finetune.json."
     parser.add_argument("checkpoint", metavar="CKPT")
-    option(parser, "text", required=True, metavar="FILE", help="UTF-8 text or .jsonl")
+    option(parser, "text", required=True, metavar="FILE", help="UTF-8 text, .jsonl or .json")
     option(parser, "output", required=True, metavar="CKPT2", help="the checkpoint folder to write")
     option(parser, "base_model", metavar="MODEL", help="learn this model's probabilities on the text, not the text")
     option(parser, "steps", type=positive, metavar="N", help="default: 100")
@@ -62,8 +63,7 @@ def run(args: argparse.Namespace) -> int:
     from samebits.sparse_ops import BadInput
 
     given = {x.name: getattr(args, x.name) for x in fields(Settings) if getattr(args, x.name) is not None}
-    if args.replay and given:
-        raise BadInput(f"--{next(iter(given))} does not go with --replay")
+    refuse_unused(args, "--replay", *given if args.replay else ())
     replay = args.replay and TrainingReceipt.read(args.replay)
     settings = replay.settings if replay else Settings(**given)
     if args.receipt and args.receipt.resolve().is_relative_to(Path(args.output).resolve()):

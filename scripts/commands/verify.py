@@ -18,7 +18,6 @@ from samebits.scripts.cli import (
     status,
     with_suffix,
 )
-from samebits.scripts.commands import verify_onnx
 from samebits.scripts.once import refuse_unused
 
 if TYPE_CHECKING:
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from samebits.verify import Verdict
 
 TEXT_TOKENS = 1024
+CHECKPOINT_OPTIONS = ("onnx", "prompt", "text", "base_model", "tensors_path", "report", "reproducer")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,13 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(
         parser, "report", type=with_suffix(".html", ".xlsx", ".csv"), metavar="FILE", help="write .html, .xlsx or .csv"
     )
-    option(
-        parser,
-        "reproducer",
-        type=Path,
-        metavar="FILE",
-        help="for a differing module's inputs (default: a temporary file)",
-    )
+    option(parser, "reproducer", type=Path, metavar="FILE", help="for a differing module's inputs (default: temporary)")
     overwrite_option(parser)
     option(parser, "json", action="store_true", help="print JSON instead of a table")
 
@@ -70,6 +64,10 @@ def print_verdict(verdict: "Verdict") -> None:
             f"against stock float32 transformers on {quality.tokens} tokens: "
             f"mean KL {quality.mean_kl:.2e}, top-1 agreement {quality.top1_agreement:.1%}"
         )
+    if verdict.runtime_error is not None:
+        print(f"ONNX Runtime is {verdict.runtime_error:.1e} away (norm of the error over norm of the outputs)")
+    elif verdict.runtime_note:
+        print(verdict.runtime_note)
     for problem in verdict.problems:
         print(f"FAILED: {problem}")
     for divergence in verdict.divergences:
@@ -79,7 +77,24 @@ def print_verdict(verdict: "Verdict") -> None:
         print(f"OK: all {len(verdict.runs)} runs gave the same bytes{split}")
 
 
-def _verdict(args: argparse.Namespace, ranks: "Ranks", say: Callable[[str], None]) -> "Verdict":
+def _is_onnx(given: str) -> bool:
+    """The file, or a folder with a model.onnx and no checkpoint."""
+    path = Path(given).expanduser()
+    return path.suffix.lower() == ".onnx" or ((path / "model.onnx").is_file() and not (path / "samebits.json").exists())
+
+
+def _of_graph(args: argparse.Namespace, say: Callable[[str], None]) -> "Verdict":
+    from samebits.verify.onnx_models import verify_onnx
+    from samebits.verify.receipts.kinds import GraphReceipt
+
+    options = {name: getattr(args, name) for name in ("inputs", "tokens", "devices", "expect")}
+    replay, with_receipt = args.replay and GraphReceipt.read(args.replay), args.receipt is not None
+    return verify_onnx(
+        args.checkpoint, seed=args.seed or 0, replay=replay, with_receipt=with_receipt, status=say, **options
+    )
+
+
+def _of_checkpoint(args: argparse.Namespace, ranks: "Ranks", say: Callable[[str], None]) -> "Verdict":
     from samebits.convert.text.tokens import read_pieces
     from samebits.verify import verify_checkpoint
     from samebits.verify.divergence import check_reproducers
@@ -90,7 +105,6 @@ def _verdict(args: argparse.Namespace, ranks: "Ranks", say: Callable[[str], None
         ranks.from_first(lambda: check_reproducers(args.reproducer, args.overwrite))
     shared = {"devices": args.devices, "tensor_parallel": True, "onnx": args.onnx, "reproducer": args.reproducer}
     if args.replay:
-        refuse_unused(args, "--replay", "tokens", "expect", "base_model", "tensors_path", "receipt")
         receipt = ranks.from_first(lambda: Receipt.read(args.replay))
         return replay_receipt(args.checkpoint, receipt, status=say, **shared)
     ranks.from_first(lambda: args.text and args.text.stat().st_size)  # a wrong path is an error before the long part
@@ -109,14 +123,20 @@ def _verdict(args: argparse.Namespace, ranks: "Ranks", say: Callable[[str], None
 
 
 def run(args: argparse.Namespace) -> int:
-    from samebits.sparse_ops.parallel.ranks import join_ranks
+    from samebits.sparse_ops.parallel.ranks import Ranks, join_ranks
 
-    if args.inputs is not None or verify_onnx.is_onnx(args.checkpoint):
-        return verify_onnx.run(args, print_verdict)
-    ranks = join_ranks()
+    if is_graph := _is_onnx(args.checkpoint):
+        refuse_unused(args, "an ONNX model", *CHECKPOINT_OPTIONS)
+        refuse_unused(args, "--inputs", *("tokens", "seed") if args.inputs is not None else ())
+    else:
+        refuse_unused(args, "a checkpoint; --inputs goes with an ONNX model", "inputs")
+    refuse_unused(
+        args, "--replay", *("tokens", "expect", "base_model", "tensors_path", "receipt") if args.replay else ()
+    )
+    ranks = Ranks() if is_graph else join_ranks()
     with ExitStack() as stack, status() as say:
         receipt, report = ranks.from_first(lambda: staged_outputs(stack, args.overwrite, args.receipt, args.report))
-        verdict = _verdict(args, ranks, say)
+        verdict = _of_graph(args, say) if is_graph else _of_checkpoint(args, ranks, say)
         if ranks.rank:  # a failing status here would have torchrun stop rank 0 before it had said why
             return OK
         if receipt and verdict.receipt:
@@ -129,5 +149,8 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(verdict.as_json(), indent=1))
     else:
         print_verdict(verdict)
-        verify_onnx.print_receipt(args, verdict)
+        if args.replay and verdict.ok:
+            print(f"not compared: {'; '.join(verdict.not_compared)}\nOK: the receipt is reproduced")
+        if args.receipt and not verdict.ok:
+            print("no receipt was written")
     return OK if verdict.ok else DIFFERENT

@@ -1,5 +1,7 @@
 """The back end that `torch.compile` sees: custom operators, which it can neither fuse nor rewrite."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.library import custom_op
@@ -64,6 +66,10 @@ _attend.register_fake(lambda q, *_: q.new_empty(q.shape))
 _elementwise.register_fake(lambda _, x, others: x.new_empty(x.shape))
 
 
+def _by_name(name: str) -> Any:
+    return lambda self, x, *others: _elementwise(name, x, list(others))
+
+
 class Opaque:
     def embed(self, ids: Tensor, matrix: Packed) -> Tensor:
         return _embed(ids, *_flattened(matrix))
@@ -71,23 +77,10 @@ class Opaque:
     def linear(self, x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
         return _linear(x, bias, *_flattened(matrix))
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: Tensor) -> Tensor:
-        return _elementwise("rms_norm", x, [weight, eps])
-
-    def head_norm(self, x: Tensor, weight: Tensor, eps: Tensor) -> Tensor:
-        return _elementwise("head_norm", x, [weight, eps])
-
     def rotary(self, positions: Tensor, frequencies: Tensor, amplitude: Tensor) -> Tensor:
         return _rotary(positions, frequencies, amplitude)
 
-    def rotate(self, x: Tensor, cos_sin: Tensor) -> Tensor:
-        return _elementwise("rotate", x, [cos_sin])
-
-    def gate(self, x: Tensor, up: Tensor) -> Tensor:
-        return _elementwise("gate", x, [up])
-
-    def add(self, a: Tensor, b: Tensor) -> Tensor:
-        return _elementwise("add", a, [b])
+    rms_norm, head_norm, rotate, gate, add = map(_by_name, ("rms_norm", "head_norm", "rotate", "gate", "add"))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, layer: int, head_dim: int) -> Tensor:
         if batch.slots is not None:

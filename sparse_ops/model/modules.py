@@ -58,6 +58,11 @@ class Weighted(Checked):
     def n(self) -> int:
         return self.matrices()[0].columns
 
+    @property
+    def density(self) -> float:
+        """Stored values over m·n."""
+        return sum(matrix.stored for matrix in self.matrices()) / (self.m * self.n)
+
     def to_dense(self) -> Tensor:
         """The m×n weight, in ordinary floating point."""
         return reduce(torch.matmul, [matrix.to_dense() for matrix in reversed(self.matrices())])
@@ -97,11 +102,6 @@ class Linear(Weighted):
             raise BadInput(f"the bias has shape {list(bias.shape)}, but the layer has {self.m} outputs")
 
     out_features, in_features = Weighted.m, Weighted.n
-
-    @property
-    def density(self) -> float:
-        """Stored values over m·n."""
-        return sum(matrix.stored for matrix in self.matrices()) / (self.m * self.n)
 
     def forward(self, x: Value) -> Value:
         chain, bias = self.matrices(), self.bias

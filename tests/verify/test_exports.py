@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import onnx
 import pytest
 import torch
-from helpers import ROOT, assert_same
+from helpers import ROOT, assert_same, onnx_logits
 from onnx import TensorProto, helper
 
 from samebits.convert import from_onnx, load
@@ -138,5 +138,5 @@ def test_a_long_prompt_goes_in_parts(model, path, monkeypatch):
         sizes.append(feeds["input_ids"].shape[1])
         return session.run(names, feeds)
 
-    assert_same(runtime.onnx_logits(SimpleNamespace(run=run, get_inputs=session.get_inputs), ids), model(ids).logits)
+    assert_same(onnx_logits(SimpleNamespace(run=run, get_inputs=session.get_inputs), ids), model(ids).logits)
     assert sizes == [16, 16, 8]

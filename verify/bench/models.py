@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, StaticCache
+from transformers import StaticCache
 
 from ...convert import SamebitsForCausalLM
 from ...convert.checkpoint.config import stock_config
 from ...convert.hf.generation import generate
+from ...convert.sources.stock import stock_skeleton
 from ...sparse_ops import Sampler, seeded
 from ..inputs import seeded_ids
 from . import llama_cpp
@@ -34,15 +35,17 @@ def _through_generate(model: Any, ids: Tensor) -> tuple[float, float]:
 @torch.no_grad()
 def stock_twin(model: SamebitsForCausalLM) -> Any:
     """The same shape, with filler for weights."""
-    config, dtype = stock_config(model.config), torch.float16 if model.device.type == "cuda" else torch.float32
-    with torch.device("meta"):
-        stock = AutoModelForCausalLM.from_config(config)
-    stock.model.rotary_emb = type(stock.model.rotary_emb)(config).to(model.device)
+    stock, dtype = (
+        stock_skeleton(stock_config(model.config)),
+        torch.float16 if model.device.type == "cuda" else torch.float32,
+    )
+    stock.set_attn_implementation("sdpa")
+    stock.model.rotary_emb.to(model.device)
     for module in stock.modules():
         for name, old in list(module.named_parameters(recurse=False)):
             filler = (seeded.uniform(old.shape[-1:], name) * old.shape[-1] ** -0.5).to(model.device, dtype)
             setattr(module, name, torch.nn.Parameter(filler.expand(old.shape).contiguous()))
-    if config.tie_word_embeddings:
+    if model.config.tie_word_embeddings:
         stock.lm_head.weight = stock.model.embed_tokens.weight
     return stock.eval()
 
@@ -81,10 +84,8 @@ def _read_bytes(model: Any) -> int:
 
 def time_model(model: SamebitsForCausalLM, prompt_tokens: int, rounds: int, peers: set[str]) -> Iterator[Timing]:
     """llama.cpp runs at the same width of weight as the model: F16 for 16 bits, Q8_0 for 8."""
-    ids, kind = (
-        seeded_ids(model.config.vocab_size, prompt_tokens),
-        "Q8_0" if model.lm_head.matrices()[0].bits == 8 else "F16",
-    )
+    ids = seeded_ids(model.config.vocab_size, prompt_tokens)
+    kind = "Q8_0" if model.lm_head.matrices()[0].bits == 8 else "F16"
     contestants: dict[str, tuple[Measure, int]] = {OURS: (partial(_through_generate, model, ids), _read_bytes(model))}
     if "transformers" in peers:
         stock = stock_twin(model)

@@ -22,20 +22,18 @@ from ...convert.sources.weights import has_weights
 from ...sparse_ops import BadInput
 from ...sparse_ops.errors import about
 from ...sparse_ops.model.matrix import Matrix
-from ...sparse_ops.model.modules import Embedding, Linear
+from ...sparse_ops.model.modules import Embedding, Weighted
 from ..hashes import get_hash
 
 
 def summarise_layers(model: nn.Module, checkpoint: Path) -> list[LayerReport]:
-    errors, rows, seen = recorded_errors(checkpoint), [], set()
+    errors, rows = recorded_errors(checkpoint), []
+    seen: set[Matrix] = set()
     for name, x in model.named_modules():
-        if isinstance(x, Embedding):
-            size = x.matrix.nbytes
-            rows.append(LayerReport(name, x.matrix.rows, x.matrix.columns, None, 1.0, size, errors.get(name)))
-            seen.add(x.matrix)
-        elif isinstance(x, Linear) and x.matrices()[0] not in seen:  # a tied head is the embedding
-            size = sum(matrix.nbytes for matrix in x.matrices()) + (0 if x.bias is None else x.bias.nbytes)
+        if isinstance(x, Weighted) and (matrices := x.matrices())[0] not in seen:  # a tied head is the embedding
+            size = sum(one.nbytes for one in matrices) + sum(bias.nbytes for bias in x.buffers(recurse=False))
             rows.append(LayerReport(name, x.m, x.n, getattr(x, "k", None), x.density, size, errors.get(name)))
+            seen.update(matrices if isinstance(x, Embedding) else ())
     return rows
 
 

@@ -3,17 +3,15 @@
 import csv
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...convert.sources.factor_files import short_name
-
-if TYPE_CHECKING:
-    from ..verdict import Verdict
+from ..verdict import Verdict
 
 Table = list[list[Any]]  # the first row is the header
 
 
-def verdict_tables(verdict: "Verdict") -> dict[str, Table]:
+def verdict_tables(verdict: Verdict) -> dict[str, Table]:
     facts = {
         "verdict": "OK" if verdict.ok else "FAILED",
         "model hash": verdict.model_hash,
@@ -29,11 +27,13 @@ def verdict_tables(verdict: "Verdict") -> dict[str, Table]:
         [x.runner, x.device, x.kernel, x.hash, x.hash is not None and x.hash == verdict.output_hash, x.seconds]
         for x in verdict.runs
     ]
-    partings: Table = [["runner", "first module that differs", "difference", "reproducer"]]
-    partings += [[x.runner, x.module, str(x.difference or "another hash"), x.reproducer] for x in verdict.divergences]
+    divergences: Table = [["runner", "first module that differs", "difference", "reproducer"]]
+    divergences += [
+        [x.runner, x.module, str(x.difference or "another hash"), x.reproducer] for x in verdict.divergences
+    ]
     layers: Table = [["layer", "m", "n", "k", "density", "bytes", "error"]]
     layers += [[short_name(x.name), x.m, x.n, x.k, x.density, x.bytes, x.error] for x in verdict.layers]
-    tables = {"Verdict": summary, "Runs": runs, "Where the runs part": partings, "Layers": layers}
+    tables = {"Verdict": summary, "Runs": runs, "Where the runs part": divergences, "Layers": layers}
     return {title: table for title, table in tables.items() if len(table) > 1}
 
 

@@ -44,6 +44,11 @@ def _planes(matrix: Packed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return high, low, offsets
 
 
+def _calling(name: str) -> Any:
+    """An operation that is one call of a local function."""
+    return lambda self, *inputs: self._call(getattr(functions, name), *inputs)
+
+
 class Emitter:
     def __init__(self, tensors: dict[str, Tensor], cached: bool) -> None:
         """If `cached`, attention reads the graph's `past_key_values` inputs, and makes its `present` outputs."""
@@ -97,23 +102,9 @@ class Emitter:
         y = self._call(functions.Rescale, sums, offsets, matrix.scales, token_scale)
         return y if bias is None else y + self._tensor(bias)
 
-    def rms_norm(self, x: Name, weight: Tensor, eps: Tensor) -> Name:
-        return self._call(functions.RMSNorm, x, weight, eps)
-
-    def head_norm(self, x: Name, weight: Tensor, eps: Tensor) -> Name:
-        return self._call(functions.HeadNorm, x, weight, eps)
-
-    def rotary(self, positions: Name, frequencies: Tensor, amplitude: Tensor) -> Name:
-        return self._call(functions.Rotary, positions, frequencies, amplitude)
-
-    def rotate(self, x: Name, cos_sin: Name) -> Name:
-        return self._call(functions.Rotate, x, cos_sin)
-
-    def gate(self, x: Name, up: Name) -> Name:
-        return self._call(functions.Gate, x, up)
-
-    def add(self, a: Name, b: Name) -> Name:
-        return self._call(functions.Residual, a, b)
+    rms_norm, head_norm, rotary, rotate, gate, add = map(
+        _calling, ("RMSNorm", "HeadNorm", "Rotary", "Rotate", "Gate", "Residual")
+    )
 
     def attend(self, q: Name, k: Name, v: Name, batch: Batch, layer: int, head_dim: int) -> Name:
         if batch.mask is None or batch.slots is not None or batch.starts is not None:

@@ -3,7 +3,7 @@
 import onnxruntime
 import pytest
 import torch
-from helpers import assert_same, relative_error
+from helpers import assert_same, onnx_logits, relative_error
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from samebits.convert import convert, export_onnx, load, patch_model
@@ -13,7 +13,6 @@ from samebits.convert.sources import open_source
 from samebits.sparse_ops import BadInput, SparsifiedLinear, seeded, stable_randn
 from samebits.verify import get_hash, verify_checkpoint
 from samebits.verify.onnx_models import verify_onnx
-from samebits.verify.runtime import onnx_logits
 
 IDS = seeded.integers((2, 24), 64, 0)
 SIZES = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "vocab_size": 64}

@@ -13,7 +13,7 @@ from itertools import count
 import onnxruntime
 import pytest
 import torch
-from helpers import ROOT, listing
+from helpers import ROOT, listing, onnx_logits
 
 from samebits.convert import convert, load
 from samebits.convert.hub import read_tokenizer
@@ -23,7 +23,6 @@ from samebits.convert.staging.kinds import CHECKPOINT, LAYERS, LEGACY, ONNX
 from samebits.convert.staging.records import earlier_files
 from samebits.sparse_ops import BadInput
 from samebits.verify import get_hash
-from samebits.verify.runtime import onnx_logits
 
 RELEASED = ROOT / "tests/released/0.1.0"
 CHANGES = {"os.rename", "os.link", "os.symlink", "os.remove", "os.rmdir", "os.mkdir"}

@@ -4,12 +4,11 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import assert_same, listing, tiny
+from helpers import assert_same, listing, onnx_logits, tiny
 
 from samebits.convert import convert, export_onnx, load
 from samebits.convert.synthetic import write_sources
 from samebits.sparse_ops import BadInput, seeded
-from samebits.verify.runtime import onnx_logits
 
 LEVELS = onnxruntime.GraphOptimizationLevel.__members__
 
