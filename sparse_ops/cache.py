@@ -67,17 +67,22 @@ class KVCache:
 
     def reserve(self, counts: Mapping[CachedSequence, int], layers: tuple[int, ...]) -> "Slots":
         """Makes room in `layers` for so many more tokens of each sequence. Add to the lengths after the step."""
+        spans, lacking = [], {}
         for sequence, count in counts.items():
             self._check(sequence, count, layers)
-        shared = [x for x in counts if x.length % PAGE and self._users[x.pages[x.length // PAGE]] > 1]
-        missing = {x: pages_for(x.length + count) - len(x.pages) for x, count in counts.items()}
-        self._grow(len(shared) + sum(max(0, pages) for pages in missing.values()) - len(self._free), len(counts))
-        for sequence in shared:
-            self._copy_page(sequence, sequence.length // PAGE)
-        for sequence, pages in missing.items():
-            sequence.pages += [self._take() for _ in range(pages)]
+            (last, used), pages = divmod(sequence.length, PAGE), sequence.pages
+            is_shared = used > 0 and self._users[pages[last]] > 1
+            if (missing := max(0, pages_for(sequence.length + count) - len(pages))) or is_shared:
+                lacking[sequence] = missing, is_shared
+            spans.append(Span(count, sequence.length + count, pages))
+        self._grow(sum(map(sum, lacking.values())) - len(self._free), len(counts))
+        for sequence, (missing, is_shared) in lacking.items():
+            if is_shared:
+                self._copy_page(sequence, sequence.length // PAGE)
+            sequence.pages += [self._take() for _ in range(missing)]
+        for sequence in counts:
             sequence.layers, sequence.cache = layers, self
-        return Slots(self, [Span(count, x.length + count, x.pages) for x, count in counts.items()])
+        return Slots(self, spans)
 
     def _check(self, sequence: CachedSequence, count: int, layers: tuple[int, ...]) -> None:
         """A step may run fewer layers than the last, if it exits early, but never more."""

@@ -47,11 +47,11 @@ def repeats_reference(backend: Any, operation: str) -> bool:
 
 
 @cache
-def default_backend(device: torch.device) -> Backend:
-    if device.type != "cpu" and (problem := gpu_problem(find_device(device))):
+def default_backend(device: torch.device | str) -> Backend:
+    if device != "cpu" and (problem := gpu_problem(find_device(device))):
         raise BadInput(f"{device}: {problem}; `with use_backend(Reference()):` runs there, slowly")
-    return fastest(device.type).make()
+    return fastest(str(device)).make()
 
 
 def eager_ops(x: Value) -> Backend:
-    return chosen_backend.get() or default_backend(x.device)
+    return chosen_backend.get() or default_backend("cpu" if x.is_cpu else x.device)

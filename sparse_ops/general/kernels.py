@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..backends import ops
 from ..backends.native import Native
-from ..backends.native.assembler import Op, buffer, encode
+from ..backends.native.assembler import Op, buffer, lone_instruction
 from ..errors import BadInput
 from . import arithmetic, formulas
 
@@ -37,11 +37,12 @@ def _native(x: Tensor) -> Native | None:
 
 
 def _run(native: Native, op: Op, sizes: tuple[int, ...], tensors: Sequence[Tensor], *tables: array) -> None:
-    """The core is given all of a tensor's storage from its first element on, and checks the strides against that."""
-    buffers = array("q", [field for table in tables for field in buffer(table)])
+    """The core checks the sizes and strides against the bytes that lie from each tensor's first element on."""
+    buffers = [field for table in tables for field in buffer(table)] if tables else []
     for x in tensors:
-        buffers.extend((x.data_ptr(), x.untyped_storage().nbytes() - 4 * int(x.storage_offset())))
-    native.run(array("q", encode(op, False, sizes, (0, 1, 2))), buffers, (0, 0, 0, 0))
+        size = x.nbytes if x.is_contiguous() else x.untyped_storage().nbytes() - 4 * int(x.storage_offset())
+        buffers += x.data_ptr(), size
+    native.run(lone_instruction(op, sizes, 3), array("q", buffers), (0, 0, 0, 0))
 
 
 def _check(*tensors: Tensor) -> None:
@@ -64,8 +65,8 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     if not (native := _native(a)):
         return arithmetic.product(a, b)
     y = a.new_empty(*batch, rows, columns)
-    a, b = (x.expand(*batch, -1, -1).reshape(-1, *x.shape[-2:]) for x in (a, b.mT))
-    _run(native, Op.PRODUCT, (len(a), length, rows, *a.stride(), columns, *b.stride()), (a, b, y))
+    a, b = (x.expand(*batch, -1, -1).reshape(-1, *x.shape[-2:]) if batch else x[None] for x in (a, b.mT))
+    _run(native, Op.PRODUCT, (a.shape[0], length, rows, *a.stride(), columns, *b.stride()), (a, b, y))
     return y
 
 
@@ -76,8 +77,8 @@ def total(x: Tensor, squared: bool = False) -> Tensor:
         return x.new_zeros(x.shape[0], x.shape[2])
     if not (native := _native(x)):
         return arithmetic.total(x, squared)
-    x, y = x.contiguous(), x.new_empty(x.shape[0], x.shape[2])
-    _run(native, Op.TOTAL, (*x.shape, squared), (x, y))
+    outer, terms, inner = x.shape
+    _run(native, Op.TOTAL, (outer, terms, inner, squared), (x.contiguous(), y := x.new_empty(outer, inner)))
     return y
 
 
@@ -94,7 +95,7 @@ def evaluate(formula: Callable[..., Any], *arguments: Tensor | float) -> Any:
 
 
 def _evaluate(native: Native, program: formulas.Bytecode, tensors: list[Tensor]) -> list[Tensor]:
-    tensors = list(torch.broadcast_tensors(*tensors))
+    tensors = list(torch.broadcast_tensors(*tensors)) if len(tensors) > 1 else tensors
     shape, count = tensors[0].shape, tensors[0].numel()
     results = [tensors[0].new_empty(shape) for _ in program.outputs]
     if count:

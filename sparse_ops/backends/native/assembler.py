@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +44,12 @@ def buffer(tensor: Any) -> tuple[int, int]:
 
 def encode(op: Op, starts_stage: bool, sizes: tuple[int, ...], numbers: Sequence[int]) -> list[int]:
     return [op, starts_stage, *sizes, *[0] * (SIZES - len(sizes)), *numbers, *[-1] * (OPERANDS - len(numbers))]
+
+
+@lru_cache(maxsize=4096)
+def lone_instruction(op: Op, sizes: tuple[int, ...], operands: int) -> array:
+    """A whole program, whose operands are the first buffers."""
+    return array("q", encode(op, False, sizes, range(operands)))
 
 
 def as_operand(x: Value, dtype: torch.dtype = torch.float32) -> Value:

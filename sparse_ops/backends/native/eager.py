@@ -11,7 +11,7 @@ from ...batch import Batch
 from ...cache import Slots
 from ...errors import BadInput
 from . import _core  # type: ignore[attr-defined]
-from .assembler import Assembler, Op, as_operand, buffer, encode
+from .assembler import Assembler, Op, as_operand, buffer, lone_instruction
 
 Shape = tuple[int, int, int, int]  # as in csrc/program.h
 PRODUCT_KERNELS = ("sparse rows", "sparse tiles", "dense rows", "dense tiles")  # `Used` in program.h
@@ -27,11 +27,9 @@ def step_shape(tokens: int, slots: Slots) -> Shape:
 
 
 def mask_operand(mask: Tensor | None, slots: Slots) -> Tensor | None:
-    return (
-        mask
-        if mask is None
-        else as_operand(mask if mask.shape[1] == slots.keys else mask[:, : slots.keys], torch.int64)
-    )
+    if mask is None:
+        return None
+    return as_operand(mask if mask.shape[1] == slots.keys else mask[:, : slots.keys], torch.int64)
 
 
 class Native(Assembler):
@@ -58,7 +56,7 @@ class Native(Assembler):
 
     def _run_one(self, op: Op, sizes: tuple[int, ...], operands: list[Any], shape: Shape) -> None:
         buffers = array("q", [field for operand in operands for field in buffer(operand)])
-        self.run(array("q", encode(op, False, sizes, range(len(operands)))), buffers, shape)
+        self.run(lone_instruction(op, sizes, len(operands)), buffers, shape)
 
     def emit(self, op: Op, sizes: tuple[int, ...], x: Tensor, width: int, others: list[Any]) -> Tensor:
         leading = x.shape[:-1] if x.is_floating_point() else x.shape
