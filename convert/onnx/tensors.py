@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 import onnx_ir
@@ -15,7 +16,8 @@ from ...sparse_ops import BadInput
 from .operators import DTYPES
 
 INLINE_BYTES = 1024
-PAGE_BYTES = 4096  # a runtime can map a tensor that starts at a multiple
+# A runtime can map a tensor that starts at a page. onnx_ir 1.0 has no such options, and aligns large tensors itself.
+ALIGNED: dict[str, Any] = {} if onnx_ir.__version__.startswith("1.0.") else {"alignment": 4096, "align_threshold": 0}
 
 
 def raw_bytes(tensor: Tensor) -> np.ndarray:
@@ -77,7 +79,7 @@ def write_model(model: ModelProto, tensors: Mapping[str, onnx_ir.TensorProtocol]
     outside = {id(x): x for x in tensors.values() if external and (x.nbytes >= INLINE_BYTES or uses[id(x)] > 1)}
     if external:
         placed = onnx_ir.external_data.convert_tensors_to_external(
-            [*outside.values()], path.parent, f"{path.name}.data", alignment=PAGE_BYTES, align_threshold=0
+            [*outside.values()], path.parent, f"{path.name}.data", **ALIGNED
         )
         outside = dict(zip(outside, placed, strict=True))
     for proto in model.graph.initializer:
