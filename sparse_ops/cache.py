@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -32,6 +33,9 @@ class CachedSequence:
     layers: tuple[int, ...] = ()  # those that hold all its tokens
     cache: "KVCache | None" = None
 
+    def __copy__(self) -> "CachedSequence":
+        return CachedSequence() if self.cache is None else self.cache.fork(self)
+
 
 class Span(NamedTuple):
     """A sequence's part in one step."""
@@ -55,11 +59,16 @@ class KVCache:
 
     def fork(self, sequence: CachedSequence) -> CachedSequence:
         """A copy. The two share their pages until one of them writes."""
+        self._check_owner(sequence)
         self._users.update(pages := sequence.pages[: pages_for(sequence.length)])
         return replace(sequence, pages=pages)
 
-    def truncate(self, sequence: CachedSequence, length: int) -> None:
-        sequence.length = max(0, min(length, sequence.length))
+    def truncate(self, sequence: CachedSequence, length: int | Tensor) -> None:
+        self._check_owner(sequence)
+        kept = length.tolist() if isinstance(length, Tensor) else length
+        if not isinstance(kept, Integral) or not 0 <= int(kept) <= sequence.length:
+            raise BadInput(f"a sequence of {sequence.length} tokens cannot be cut to {kept}")
+        sequence.length = int(kept)
         while len(sequence.pages) > pages_for(sequence.length):
             self._users[page := sequence.pages.pop()] -= 1
             if not self._users[page]:
@@ -84,12 +93,19 @@ class KVCache:
             sequence.layers, sequence.cache = layers, self
         return Slots(self, spans)
 
+    def check_heads(self, kv_heads: int, head_dim: int) -> None:
+        if (self.kv_heads, self.head_dim) != (kv_heads, head_dim):
+            raise BadInput("the cache was made by a model of another shape")
+
+    def _check_owner(self, sequence: CachedSequence) -> None:
+        if sequence.pages and sequence.cache is not self:
+            raise BadInput("a sequence belongs to another cache")
+
     def _check(self, sequence: CachedSequence, count: int, layers: tuple[int, ...]) -> None:
         """A step may run fewer layers than the last, if it exits early, but never more."""
         if (needed := sequence.length + count) > MAX_KEYS:
             raise BadInput(f"{needed} tokens are more than the limit of {MAX_KEYS}")
-        if sequence.pages and sequence.cache is not self:
-            raise BadInput("a sequence belongs to another cache")
+        self._check_owner(sequence)
         if max(layers, default=0) >= self.scales.shape[0]:
             raise BadInput(f"the cache has {len(self.scales)} layers, but the model uses layer {max(layers)}")
         if sequence.length and len(set(layers)) < len(layers):
@@ -111,6 +127,7 @@ class KVCache:
         self._users[page := heapq.heappop(self._free)] = 1
         return page
 
+    @torch.inference_mode()  # in which a tensor can be written, whichever mode made it
     def _copy_page(self, sequence: CachedSequence, index: int) -> None:
         if self._users[old := sequence.pages[index]] > 1:
             self._users[old] -= 1
@@ -127,6 +144,7 @@ class KVCache:
         slots = page * PAGE + within
         return slots[:, 0], (keys, (slots // 2 * self.padded_dim + dim) * 2 + slots % 2)
 
+    @torch.inference_mode()
     def write(self, layer: int, span: Span, k: Quantised, v: Quantised) -> None:
         """Each is [kv_heads, new tokens, dim]."""
         slots, places = self._places(span.pages, span.length - span.new, span.length)

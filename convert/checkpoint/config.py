@@ -127,7 +127,8 @@ def from_stock(stock: Any) -> SamebitsConfig:
     if stock.model_type != "llama":  # whose config ours is
         window, layers = min((x.window for x in model.blocks if x.window), default=None), model.blocks[0].projections
         settings |= {"family": stock.model_type, "context_limit": window}
-        settings |= {"attention_bias": layers["self_attn.o_proj"].bias, "mlp_bias": layers["mlp.down_proj"].bias}
+        biases = {"attention_bias": layers["self_attn.o_proj"].bias, "mlp_bias": layers["mlp.down_proj"].bias}
+        settings |= {key: x for key, x in biases.items() if not hasattr(type(stock), key)}
         if window and getattr(stock, "layer_types", None):
             settings["base_layer_types"] = stock.layer_types
     return parse_config(settings)

@@ -53,8 +53,7 @@ class QuantisedCache(DynamicCache):
         self._views = list(self.layers)
 
     def sequences_for(self, rows: int, kv_heads: int, head_dim: int) -> list[CachedSequence]:
-        if (self.store.kv_heads, self.store.head_dim) != (kv_heads, head_dim):
-            raise BadInput("the cache was made by a model of another shape")
+        self.store.check_heads(kv_heads, head_dim)
         if self.layers != self._views:
             raise BadInput("the layers of the quantised cache were replaced; start with a DynamicCache")
         if rows != len(self.sequences):
@@ -79,7 +78,7 @@ class QuantisedCache(DynamicCache):
     def crop(self, tokens: int) -> None:
         """Removes `-tokens` tokens, or keeps the first `tokens`."""
         for sequence in self.sequences:
-            self.store.truncate(sequence, int(tokens) if tokens > 0 else sequence.length + int(tokens))
+            self.store.truncate(sequence, len(range(sequence.length)[: int(tokens) or None]))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)

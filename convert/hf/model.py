@@ -152,9 +152,14 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
 
         It gives each sequence's logits [tokens, vocabulary]: for its last token, or for `every` new one.
         """
+        if not isinstance(cache, KVCache):
+            raise BadInput("a step takes the store of a cache, as in model.new_cache().store")
+        cache.check_heads(self.model.architecture.kv_heads, self.model.architecture.head_dim)
+        if not tokens or not all(isinstance(ids, Sequence) and ids for ids in tokens.values()):
+            raise BadInput("a step needs a sequence, and a list of at least one token for each")
+        if odd := [x for x in chain(*tokens.values()) if type(x) is not int or not 0 <= x < self.vocab_size]:
+            raise BadInput(f"token id {odd[0]!r} is not an int within the vocabulary of {self.vocab_size}")
         counts = {sequence: len(ids) for sequence, ids in tokens.items()}
-        if not counts or not all(counts.values()):
-            raise BadInput("a step needs a sequence, and at least one token for each")
         check_context(self.config, max(sequence.length + count for sequence, count in counts.items()))
         places = [
             place for sequence, count in counts.items() for place in range(sequence.length, sequence.length + count)

@@ -38,6 +38,8 @@ class BaseModel:
         self.config = from_stock(self.stock_config)
         shapes = architecture(self.config).tensor_shapes()
         refuse_leftovers(self.readers, shapes)
+        if odd := [name for name in self.layers if len(shapes.get(f"{name}.weight", ())) != 2]:
+            raise BadInput(f"the layer {odd[0]} has no place in the model that the config describes")
         given = {*self.layers, *["lm_head"] * (self.config.tie_word_embeddings and "model.embed_tokens" in self.layers)}
         for name in shapes:
             if (layer := name.removesuffix(".weight")) not in given and not self.is_compressed(layer):
@@ -61,7 +63,14 @@ class BaseModel:
         return other
 
     def layer(self, name: str, m: int, n: int) -> Layer:
-        return self.layers[name](m, n) if name in self.layers else self.weight(f"{name}.weight", m, n)
+        layer = self.layers[name](m, n) if name in self.layers else self.weight(f"{name}.weight", m, n)
+        if f"{name}.weight" == EMBEDDING and not isinstance(layer, Tensor) and getattr(layer, "SPARSE", True):
+            raise BadInput("an embedding must be dense")
+        if not isinstance(layer, Packed):
+            return layer
+        if (layer.rows, layer.columns) != (m, n):
+            raise BadInput(f"its integers are {layer.rows}×{layer.columns}, but the config implies {m}×{n}")
+        return layer.checked(n, {part: layer.tensors[part] for part in layer.STORED})
 
     def original(self, name: str, m: int, n: int) -> Tensor | None:
         """The floats that a layer in another form stands for, if they are here too."""

@@ -144,6 +144,8 @@ def _positions(model: Architecture, count: int) -> Tensor:
 @torch.no_grad()
 def check_against_stock(model: Architecture, stock_config: Any) -> None:
     """`model` is ours, and `stock_config` what it was made from."""
+    if getattr(stock_config, "sliding_window", None) and not any(x.window for x in model.blocks):
+        (stock_config := copy.deepcopy(stock_config)).sliding_window = 2  # if stock does use it, a few tokens show that
     stock = stock_skeleton(stock_config)
     _check_shapes(model, stock)
     _share_frequencies(model, stock)

@@ -31,7 +31,7 @@ def checked(columns: int, stored: Tensors) -> Packed:
 
 
 def quantise(weight: Tensor, sparse: bool, bits: int = 16) -> Packed:
-    choices = {kind.BITS: kind for kind in FORMATS.values() if sparse == kind.SPARSE}
+    choices = {kind.BITS: kind for kind in reversed(FORMATS.values()) if sparse == kind.SPARSE}  # the oldest wins
     if bits not in choices:
         raise BadInput(f"bits must be {' or '.join(map(str, sorted(choices)))}, not {bits}")
     return choices[bits].quantise(weight)

@@ -43,6 +43,7 @@ def with_slack(values: Tensor, columns: int) -> Tensor:
 
 
 def check_finite(x: Tensor, what: str) -> None:
+    x = x.detach()
     if x.numel() and not all(
         abs(float(end)) <= arithmetic.MAX_VALUE for end in (x.T if x.ndim == 2 and x.T.is_contiguous() else x).aminmax()
     ):

@@ -1,4 +1,4 @@
-"""A family, a source and a back end each take one line in a table, and layers may differ in format."""
+"""A format, a family, a source and a back end each take one line in a table, and layers may differ in format."""
 
 import json
 import shutil
@@ -6,16 +6,17 @@ import shutil
 import pytest
 import torch
 from helpers import assert_same, relative_error, tiny
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from samebits.convert import convert, export_hf, load, sources
+from samebits.convert import convert, export_hf, export_onnx, load, sources
 from samebits.convert.families import FAMILIES
-from samebits.convert.families.llama import like_llama
+from samebits.convert.families.llama import QKV, like_llama
 from samebits.convert.sources.base import BaseModel
 from samebits.convert.sources.floats import open_floats
 from samebits.convert.synthetic import write_sources
-from samebits.sparse_ops import DenseLinear, Reference, formats, seeded
+from samebits.sparse_ops import BadInput, DenseLinear, Reference, arithmetic, formats, seeded, use_backend
 from samebits.sparse_ops.backends.table import BACKENDS, Entry
+from samebits.sparse_ops.model.matrix import Matrix
 from samebits.verify import verify_checkpoint
 from samebits.verify.selftest import run_selftest
 
@@ -37,6 +38,54 @@ def test_a_family(tmp_path, monkeypatch):
     again = AutoModelForCausalLM.from_pretrained(export_hf(model := load(tmp_path / "c"), tmp_path / "hf"))
     assert (again.config.model_type, again.config.layer_types) == ("ministral", kinds)
     assert relative_error(model(IDS).logits, again(IDS).logits.detach()) < 2e-3
+
+
+def test_a_family_that_forgets_its_window(tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "ministral", like_llama)
+    base, _ = write_sources(tmp_path, tiny(model_type="ministral", head_dim=12, sliding_window=50))
+    with pytest.raises(BadInput, match="differs from stock"):
+        convert(base, None, tmp_path / "c")
+
+
+def test_a_family_keeps_its_own_fields(tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "seed_oss", lambda x: like_llama(x, QKV if x.attention_bias else ()))
+    config = AutoConfig.for_model(**tiny(model_type="seed_oss", head_dim=12, attention_bias=True))
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
+    convert(tmp_path / "base", None, tmp_path / "c")
+    assert load(tmp_path / "c").model.layers[0].self_attn.k_proj.bias is not None
+
+
+def test_a_format(files, monkeypatch):
+    class Coarse(formats.Dense16):
+        TAG, STORED = 99, ("values", "scales", "marks")
+
+        @classmethod
+        def encode(cls, weight):
+            return super().encode(weight) | {"marks": torch.zeros(len(weight))}
+
+        def quantise_input(self, x):
+            return arithmetic.quantise(x, 100.0)
+
+    monkeypatch.setitem(formats.FORMATS, Coarse.TAG, Coarse)
+    model, weight = load(files.checkpoint), seeded.uniform((80, 48), 0)
+    assert type(formats.quantise(weight, sparse=False)) is formats.Dense16
+    model.set_submodule(UP, DenseLinear(Matrix(Coarse.quantise(weight))))
+    model.save_pretrained(files.checkpoint)
+    with use_backend(Reference()):
+        assert_same(load(files.checkpoint)(IDS).logits, model(IDS).logits)
+    with pytest.raises(BadInput, match="no function for the product of the format Coarse"):
+        export_onnx(model, files.root / "other")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [(UP, (48, 80), "48×80"), ("model.embed_tokens", (64, 48), "must be dense"), (f"{UP}s", (80, 48), "no place")],
+)
+def test_a_source_is_checked(files, monkeypatch, name, shape, message):
+    floats, layers = open_floats(files.base), {name: lambda *_: formats.quantise(seeded.uniform(shape, 0), sparse=True)}
+    monkeypatch.setattr(sources, "SOURCES", [lambda _: BaseModel(floats.stock_config, floats.readers, layers=layers)])
+    with pytest.raises(BadInput, match=message):
+        convert(files.base, None, files.root / "c")
 
 
 def test_a_source_of_integers(files, monkeypatch):

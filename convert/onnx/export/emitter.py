@@ -89,6 +89,8 @@ class Emitter:
         return parts[0] if len(parts) == 1 else self.graph.Concat(*parts, axis=-1)
 
     def linear(self, x: Name, matrix: Packed, bias: Tensor | None) -> Name:
+        if matrix.quantise_input is not Packed.quantise_input:
+            raise BadInput(f"an export has no function for the product of the format {type(matrix).__name__}")
         if x not in self.quantised:
             self.quantised[x] = self._call(functions.Quantise, x)
         (x, token_scale), runs = self.quantised[x], self._runs(matrix)

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -97,3 +98,30 @@ def test_each_sequence_must_fit_the_window():
     model.step(cache := model.new_cache().store, {first: [1] * 6, CachedSequence(): [2] * 6})
     with pytest.raises(BadInput, match="7 tokens are more"):
         model.step(cache, {first: [1]})
+
+
+def test_misuse_is_refused_and_leaves_the_cache_sound(model):
+    (cache, other), (ours, theirs) = (model.new_cache().store for _ in "ab"), (CachedSequence() for _ in "ab")
+    model.step(cache, {ours: [1, 2, 3, 9]})
+    model.step(other, {theirs: [7]})
+    narrow = seeded_model(tiny(head_dim=10), 0.5).new_cache().store
+    calls = [partial(cache.truncate, theirs, 0), partial(cache.fork, theirs)]
+    calls += [partial(cache.truncate, ours, length) for length in (-1, 5, 2.5, torch.tensor([1, 2]))]
+    calls += [partial(model.step, cache, {ours: ids}) for ids in (4, [[4]], [None], "ab", [2**70], [True])]
+    calls += [partial(model.step, x, {CachedSequence(): [1]}) for x in (narrow, model.new_cache())]
+    for call in calls:
+        with pytest.raises(BadInput):
+            call()
+    cache.truncate(ours, torch.tensor(3))
+    logits = model.step(cache, {ours: [4], copy.copy(ours): [9], CachedSequence(): [9] * 3})
+    assert_same(logits[0], alone(model, [1, 2, 3, 4])[-1:])
+
+
+@pytest.mark.parametrize("entry", [x for x in BACKENDS if x.runs_on("cpu")], ids=lambda x: x.name)
+def test_a_cache_outlives_inference_mode(model, entry):
+    with torch.inference_mode():
+        cache = model(torch.tensor([[1, 2, 3], [4, 5, 6]])).past_key_values
+    cache.reorder_cache(torch.tensor([0, 0]))
+    with use_backend(entry.make()):
+        logits = model(torch.tensor([[5], [6]]), past_key_values=cache).logits
+    assert_same(logits[1], alone(model, [1, 2, 3, 6])[-1:])
