@@ -29,6 +29,7 @@ class LayerReport:
     density: float
     bytes: int
     error: float | None  # ‖W − converted‖ / ‖W‖, where it is known
+    bits: int | None = None  # of a stored value or code
 
 
 Progress = Callable[[LayerReport, int], None]  # a finished layer, and how many there are in all
@@ -58,7 +59,7 @@ def _report(name: str, layer: Linear, weight: Tensor | None) -> LayerReport:
             "Are these factors from another model or layer, or are a and b swapped?"
         )
     size = sum(tensor.nbytes for tensor in layer.buffers())
-    return LayerReport(name, layer.m, layer.n, k, layer.density, size, error)
+    return LayerReport(name, layer.m, layer.n, k, layer.density, size, error, layer.matrices()[0].bits)
 
 
 def _exact(given: Layer, bias: Tensor | None, bits: int) -> Linear:

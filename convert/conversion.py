@@ -12,13 +12,15 @@ from . import hub
 from .building import LayerReport, Progress, convert_layers
 from .checkpoint import artifacts
 from .checkpoint.assemble import named_tensors
-from .checkpoint.storage import write_checkpoint
+from .checkpoint.storage import stored_bytes, write_checkpoint
+from .digest import map_digest, tensor_digest
 from .sources import open_source
 from .sources.base import BaseModel
 from .sources.factor_files import short_name
 from .sources.factors import with_factors
 from .staging import reading, staged_file, staged_folder
 from .staging.kinds import CHECKPOINT, LAYERS
+from .summary import Summary, count_parameters
 
 
 def _per_layer_folder(save_per_layer: str | Path, tensors_path: str | Path | None) -> Path:
@@ -38,12 +40,14 @@ def write_conversion(
     folder: Path | None,
     layers: Path | None = None,
     file: Path | None = None,
-) -> None:
+) -> Summary:
     """Into a staged checkpoint folder, a staged folder of layers and a staged file, as far as they are given."""
     whole: dict[str, Tensor] = {}
     errors: dict[str, float] = {}
+    reports: list[LayerReport] = []
 
     def note(report: LayerReport, total: int) -> None:
+        reports.append(report)
         if report.error is not None:
             errors[report.name] = float(f"{report.error:.3g}")
         if progress:
@@ -60,12 +64,14 @@ def write_conversion(
     if folder:
         if base.folder and (tokenizer := hub.read_tokenizer(base.folder)) is not None:
             tokenizer.save_pretrained(folder)
-        write_checkpoint(folder, base.config, base.generation_config, groups(), errors)
+        digests = write_checkpoint(folder, base.config, base.generation_config, groups(), errors)
+        size = stored_bytes(folder)
     else:
-        for _ in groups():
-            pass
+        found = {name: (tensor_digest(x), x.nbytes) for group in groups() for name, x in group.items()}
+        digests, size = {name: x[0] for name, x in found.items()}, sum(x[1] for x in found.values())
     if file:
         artifacts.save_model(file, base.config, base.generation_config, whole)
+    return Summary(reports, size, count_parameters(base.architecture), map_digest(digests))
 
 
 def convert(
@@ -79,7 +85,7 @@ def convert(
     torch_pt_path: str | Path | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
-) -> None:
+) -> Summary:
     """Writes a checkpoint folder, a file for each sparse layer, one file for the model, or several of these."""
     if (output, save_per_layer, torch_pt_path) == (None, None, None):
         raise BadInput("there is nothing to write; give --output, --save_per_layer or --torch_pt_path")
@@ -93,4 +99,4 @@ def convert(
             layers = outputs.enter_context(staged_folder(target, overwrite, LAYERS))
         if torch_pt_path is not None:
             file = outputs.enter_context(staged_file(torch_pt_path, overwrite))
-        write_conversion(base, bits, progress, folder, layers, file)
+        return write_conversion(base, bits, progress, folder, layers, file)

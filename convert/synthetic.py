@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from ..sparse_ops import DenseLinear, DoubleSparseLegacy, SparsifiedLinear, formats, seeded
-from ..sparse_ops.formats.packed import row_chunks
+from ..sparse_ops.formats.packed import WORD, Packed, padded, row_chunks
 from ..sparse_ops.model.architecture import Architecture
 from ..sparse_ops.model.matrix import Matrix
 from ..sparse_ops.model.modules import Embedding, Linear, RMSNorm
@@ -64,8 +64,27 @@ def seeded_factors(m: int, n: int, sparsity: float, seed: str, bits: int = 23) -
     )
 
 
+def seeded_codes(m: int, n: int, bits: int, seed: str) -> Packed:
+    """A matrix of the byte rule, with every table and code as likely as any other."""
+
+    def random_bytes(*shape: int) -> Tensor:
+        words = seeded.random_bits(-(-math.prod(shape) // 8), f"{seed}/{shape}")
+        return torch.from_numpy(words.view("uint8")[: math.prod(shape)]).view(shape)
+
+    runs, signs = padded(n) // WORD, seeded.integers((n,), 2, f"signs/{n}") * 2 - 1
+    stored = {
+        "scales": (seeded.uniform((m,), f"{seed}/rows") * 0.25 + 1) * 2.0 ** (-9 - n.bit_length() // 2),
+        "column_scales": ((seeded.uniform((n,), f"columns/{n}") * 0.5 + 1) * signs).bfloat16(),
+    }
+    if bits == 8:
+        return formats.checked(n, stored | {"values": random_bytes(m, runs * WORD).view(torch.int8).clamp(min=-127)})
+    return formats.checked(n, stored | {"values": random_bytes(m, runs, 8 * bits), "tables": random_bytes(m, runs)})
+
+
 def seeded_layer(m: int, n: int, sparsity: float | None, bits: int, seed: str) -> Linear:
-    """A dense one if `sparsity` is None."""
+    """A dense one if `sparsity` is None. Below 8 bits, it must be."""
+    if bits < 8:
+        return DenseLinear(Matrix(seeded_codes(m, n, bits, seed)))
     if sparsity is None:
         return DenseLinear.from_weight(_matrix(m, n, seed), bits=bits)
     return SparsifiedLinear.from_legacy(seeded_factors(m, n, sparsity, seed), bits=bits)
@@ -79,7 +98,7 @@ def seeded_model(settings: dict[str, Any], sparsity: float | None, bits: int = 1
     """Its blocks hold separate copies of the same matrices, so that a large one is quick to make."""
     model = architecture(config := parse_config(settings))
     block = {name: seeded_layer(m, n, sparsity, bits, name) for name, (m, n) in model.blocks[0].shapes.items()}
-    table = Matrix(formats.quantise(_matrix(config.vocab_size, config.hidden_size, "table"), sparse=False, bits=bits))
+    table = seeded_layer(config.vocab_size, config.hidden_size, None, bits, "table").matrices()[0]
     parts: dict[str, torch.nn.Module] = {"model.embed_tokens": Embedding(table), "model.rotary_emb": model.rotary()}
     parts |= {name: copy.deepcopy(block[name.split(".", 3)[3]]) for name in model.projections()}
     parts |= {name: RMSNorm(weight, config.rms_norm_eps) for name, weight in _norm_weights(model).items()}

@@ -20,6 +20,7 @@ OK, DIFFERENT, BAD_INPUT, CRASHED, INTERRUPTED = 0, 1, 2, 3, 130
 INPUTS = (
     "checkpoint",
     "subject",
+    "also",
     "path",
     "base_model",
     "tensors_path",
@@ -109,6 +110,12 @@ def _fail(code: int, message: str) -> int:
     return code
 
 
+def _inputs(args: argparse.Namespace) -> Iterator[Any]:
+    for name in INPUTS:
+        given = getattr(args, name, None)
+        yield from given if isinstance(given, list) else [given]
+
+
 def run_command(run: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
     try:
         from transformers.utils import logging
@@ -121,7 +128,7 @@ def run_command(run: Callable[[argparse.Namespace], int], args: argparse.Namespa
         if not sys.stderr.isatty():
             logging.disable_progress_bar()
         try:
-            with naming_full_disks(), reading(*(getattr(args, name, None) for name in INPUTS)):
+            with naming_full_disks(), reading(*_inputs(args)):
                 code = run(args)
             sys.stdout.flush()
             return code

@@ -1,4 +1,4 @@
-"""Double-sparse Llama models that give the same bytes on every kernel and runtime."""
+"""Quantised and sparse language models that give the same bytes on every kernel and runtime."""
 
 import argparse
 import sys
@@ -15,12 +15,13 @@ from samebits.scripts.commands import (
     finetune,
     generate,
     inspect_files,
+    quantize,
     selftest,
     verify,
 )
 from samebits.scripts.once import refuse_repeats
 
-COMMANDS = (compress, convert, export, verify, generate, eval, finetune, bench, inspect_files, selftest, demo)
+COMMANDS = (quantize, compress, convert, export, verify, generate, eval, finetune, bench, inspect_files, selftest, demo)
 
 
 def make_parser() -> argparse.ArgumentParser:

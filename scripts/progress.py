@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import count
+from typing import Any
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
@@ -31,3 +33,11 @@ def phases(silent: bool = False) -> Iterator[Callable[[str, float], None]]:
                 errors.print(f"{phase}: {done:.0%}{left and ', '}{left}")
 
         yield report
+
+
+@contextmanager
+def layer_progress(silent: bool = False) -> Iterator[tuple[Callable[[str, float], None], Callable[[Any, int], None]]]:
+    """Yields callbacks for phases and for converted layers."""
+    done = count(1)
+    with phases(silent) as report:
+        yield report, lambda _, total: report("converting", next(done) / total)

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import Tensor
+from torch.nn.functional import cosine_similarity
 
 from ..convert import SamebitsForCausalLM
 from ..convert.checkpoint.assemble import named_tensors
@@ -23,6 +24,7 @@ from ..convert.sources.factors import with_factors
 from ..convert.text.tokens import token_ids
 from ..sparse_ops import BadInput, Damaged, arithmetic
 from ..sparse_ops.backends.table import REFERENCE
+from ..sparse_ops.formats import Int8, Packed
 from ..sparse_ops.model.modules import Weighted
 from ..sparse_ops.parallel.ranks import Ranks, join_ranks
 from . import inputs
@@ -30,7 +32,8 @@ from .divergence import find_divergence
 from .hashes import get_hash
 from .inputs import check_tokens, expected_hash
 from .memory import release_memory
-from .quality.closeness import agreement, stock_model
+from .quality import agreement
+from .quality.stock import stock_model
 from .receipts.kinds import Receipt
 from .receipts.layer_hashes import layer_hashes
 from .report.summary import summarise_layers
@@ -81,10 +84,24 @@ def open_checkpoint(
     return Verdict(ranks.size, get_hash(model), layers=layers, reproducer=reproducer), model
 
 
+def _is_near(matrix: Packed, weight: Tensor) -> bool:
+    """Another model's weight points elsewhere. Fitting can move one far, but keeps its direction."""
+    if weight.shape != (matrix.rows, matrix.columns):
+        return False
+    return not weight.any() or float(cosine_similarity(matrix.floats().flatten(), weight.flatten(), 0, 1e-30)) > 0.5
+
+
 def _check_sources(verdict: Verdict, model: SamebitsForCausalLM, base: BaseModel, ids: Tensor, status: Status) -> None:
+    """`quantize` does not repeat from machine to machine, so its layers are only held near the base model's."""
     status("rebuilding from the sources")
-    bits = {name: x.matrices()[0].bits for name, x in model.named_modules() if isinstance(x, Weighted)}
-    rebuilt = build_model(base, bits)
+    matrices = {name: x.matrices()[0].packed for name, x in model.named_modules() if isinstance(x, Weighted)}
+    shapes = base.architecture.projections() | base.architecture.tables()
+    fitted = {name: x.stored_on("cpu") for name, x in matrices.items() if isinstance(x, Int8) and name in shapes}
+    if name := next((name for name, x in fitted.items() if not _is_near(x, base.dense(name, *shapes[name][:2]))), None):
+        verdict.problems.append(f"the checkpoint was not quantized from this base model: {name} is far from its weight")
+        return
+    source = base.with_layers({name: partial(lambda x, *_: x, x) for name, x in fitted.items()})
+    rebuilt = build_model(source, {name: x.bits for name, x in matrices.items()})
     a, b = ({name: get_hash(x) for name, x in named_tensors(one).items()} for one in (model, rebuilt))
     if name := min((name for name in a | b if a.get(name) != b.get(name)), default=None):
         verdict.problems.append(f"the checkpoint is not what the sources convert to: {name} differs")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
 from ..convert.onnx import export_onnx
-from ..convert.synthetic import SHAPES, seeded_model
+from ..convert.synthetic import SHAPES, seeded_codes, seeded_model
 from ..sparse_ops import BadInput, Sampler, formats, seeded
 from ..sparse_ops.backends.table import BACKENDS, TRITON, repeats_reference
 from ..sparse_ops.batch import Batch
@@ -24,6 +24,8 @@ from .inputs import seeded_ids
 from .pinned import PINNED
 from .runners import model_runners
 from .runtime import export_runners
+
+BYTE_BITS = (2, 3, 4, 5, 6, 8)
 
 Calls = list[tuple[str, tuple[Any, ...]]]  # each a back end's method and its arguments
 
@@ -57,6 +59,15 @@ def _linear(sparse: bool, bits: int) -> Calls:
     return [("linear", (_activations(tokens, 777), matrix, bias if tokens == 5 else None)) for tokens in (1, 5, 70)]
 
 
+def _byte_products() -> Calls:
+    bias = seeded.uniform((101,), "bias")
+    return [
+        ("linear", (_activations(tokens, 777), seeded_codes(101, 777, bits, "codes"), bias if tokens == 5 else None))
+        for bits in BYTE_BITS
+        for tokens in (1, 5, 70)
+    ]
+
+
 def _attention() -> Calls:
     mask = (torch.arange(70) >= torch.tensor([[0], [37]])) & (torch.arange(70) != 50)
     k, v = seeded.uniform((2, 70, 80), "k") * 4, _activations(2, 70, 80)
@@ -69,13 +80,16 @@ def operation_cases() -> dict[str, Calls]:
     x, other = _activations(2, 7, 520), seeded.uniform((2, 7, 520), "other")
     yarn = {"rope_type": "yarn", "rope_theta": 5e5, "factor": 4.0, "original_max_position_embeddings": 4096}
     rotary = make_rotary(yarn, 52, 16384)
+    ids = seeded.integers((2, 7), 9, "ids")
     tables = [formats.quantise(seeded.uniform((9, 520), "table"), False, bits) for bits in (16, 8)]
     return {
-        "embed": [("embed", (seeded.integers((2, 7), 9, "ids"), table)) for table in tables],
+        "embed": [("embed", (ids, table)) for table in tables],
         "sparse product": _linear(True, 16),
         "sparse product, 8 bits": _linear(True, 8),
         "dense product": _linear(False, 16),
         "dense product, 8 bits": _linear(False, 8),
+        "embed, low bits": [("embed", (ids, seeded_codes(9, 520, bits, "table"))) for bits in BYTE_BITS],
+        "product, low bits": _byte_products(),
         "norm": [("rms_norm", (x, other[0, 0], torch.tensor([1e-5])))],
         "norm of each head": [("head_norm", (x, other[0, 0, :52], torch.tensor([1e-5])))],
         "rotary": [("rotary", (seeded.integers((2, 7), 2**17, "places"), rotary.frequencies, rotary.amplitude))],

@@ -16,7 +16,7 @@ from ..digest import tensor_digest
 from ..pickles import read_pickle, write_pickle
 from ..versions import read_versions
 from .assemble import named_tensors, take_linear
-from .config import SamebitsConfig, versions
+from .config import NEWEST, SamebitsConfig, versions, with_versions
 from .storage import check_digests
 
 FIELDS: dict[str, dict[str, Any]] = {
@@ -28,7 +28,7 @@ FIELDS: dict[str, dict[str, Any]] = {
 def _save(path: Path, kind: str, tensors: dict[str, Tensor], **fields: Any) -> None:
     digests = {name: tensor_digest(tensor) for name, tensor in tensors.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_pickle(path, {"samebits": kind, **versions(), **fields, "tensors": tensors, "sha256": digests})
+    write_pickle(path, {"samebits": kind, **versions(tensors), **fields, "tensors": tensors, "sha256": digests})
 
 
 def save_layer(path: Path, layer: Linear) -> None:
@@ -39,7 +39,13 @@ def save_model(
     path: Path, config: SamebitsConfig, generation: GenerationConfig | None, tensors: dict[str, Tensor]
 ) -> None:
     settings = None if generation is None else json.loads(generation.to_json_string())
-    _save(path, "model", tensors, config=json.loads(config.to_json_string()), generation_config=settings)
+    _save(
+        path,
+        "model",
+        tensors,
+        config=json.loads(with_versions(config, tensors).to_json_string()),
+        generation_config=settings,
+    )
 
 
 def is_artifact(content: Any) -> bool:
@@ -52,7 +58,7 @@ def read_artifact(path: Path) -> dict[str, Any]:
     with about(path):
         if not is_artifact(content):
             raise BadInput("samebits did not write this file; factors go through `samebits convert` first")
-        read_versions(content, versions())
+        read_versions(content, NEWEST)
         for key, kind in (FIELDS[content["samebits"]] | {"tensors": dict, "sha256": dict}).items():
             if key not in content or not isinstance(content[key], kind):
                 raise Damaged(f"it is damaged: its '{key}' is missing or of the wrong type")

@@ -2,16 +2,17 @@
 
 import copy
 import warnings
+from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, LlamaConfig
 
-from ...sparse_ops import BadInput, arithmetic
+from ...sparse_ops import BadInput, arithmetic, formats
 from ...sparse_ops.model.architecture import Architecture
 from ..families import FAMILIES
 
-FORMAT_VERSION = 1
+NEWEST = {"format_version": max(x.VERSION for x in formats.FORMATS.values()), "arithmetic_version": arithmetic.VERSION}
 QUANTISED = "a quantised base model is unsupported; give one with floating-point weights"
 WINDOW_KEYS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types", "attention_chunk_size")
 OUR_KEYS = ("format_version", "arithmetic_version", "family", "context_limit", "base_layer_types")
@@ -61,8 +62,17 @@ def check_context(config: SamebitsConfig, tokens: int) -> None:
         raise BadInput(f"{tokens} tokens are more than the model's sliding window of {limit}, which is unsupported")
 
 
-def versions() -> dict[str, int]:
-    return {"format_version": FORMAT_VERSION, "arithmetic_version": arithmetic.VERSION}
+def versions(tensors: Collection[str] = ()) -> dict[str, int]:
+    """The lowest that can read tensors of these names."""
+    matrices = (
+        formats.stored_names(name.removesuffix(".scales"), tensors) for name in tensors if name.endswith(".scales")
+    )
+    return NEWEST | {"format_version": max((formats.format_of(x).VERSION for x in matrices), default=1)}
+
+
+def with_versions(config: SamebitsConfig, tensors: Collection[str]) -> SamebitsConfig:
+    (config := copy.copy(config)).update(versions(tensors))
+    return config
 
 
 def _check_sizes(settings: dict[str, Any]) -> None:

@@ -33,7 +33,8 @@ def _joined_digests(ranks: Ranks, tensors: dict[str, Tensor]) -> dict[str, str]:
 
 
 def _digests(tensors: dict[str, Tensor], splits: dict[str, Split]) -> dict[str, str]:
-    spread = {name: x for name, x in tensors.items() if name.rpartition(".")[0] in splits}
+    whole = tuple(f".{part}" for kind in formats.FORMATS.values() for part in kind.BY_COLUMN)
+    spread = {name: x for name, x in tensors.items() if name.rpartition(".")[0] in splits and not name.endswith(whole)}
     joined = _joined_digests(next(iter(splits.values())).ranks, spread) if spread else {}
     return {name: joined.get(name) or tensor_digest(x) for name, x in tensors.items()}
 
@@ -59,12 +60,12 @@ def _share(matrix: Slices, ranks: Ranks) -> tuple[Split, dict[str, slice]] | Non
     kind = next((x for x in formats.FORMATS.values() if {*x.STORED} == shapes.keys()), None)
     if kind is None or not all(shape and shape[0] for shape in shapes.values()):
         return None
-    by_row = [part for part in shapes if part != "values" or not kind.SPARSE]
+    by_row = [part for part in shapes if part not in kind.BY_COLUMN and (part != "values" or not kind.SPARSE)]
     if (rows := shapes["scales"][0]) < ranks.size or any(shapes[part][0] != rows for part in by_row):
         return None
     sizes = {part: reader[:0].element_size() * math.prod(shapes[part]) for part, reader in matrix.items()}
-    counts, stored = _row_values(kind, matrix, rows, ranks), math.prod(shapes["values"])
-    beside_values = (sum(sizes.values()) - sizes["values"]) // rows
+    counts, stored = _row_values(kind, matrix, rows, ranks), shapes["values"][0] if kind.SPARSE else None
+    beside_values = sum(sizes[part] for part in by_row if part != "values") // rows
     bounds = even_bounds(counts * matrix["values"][:0].element_size() + beside_values, ranks.size)
     first, last = bounds[ranks.rank : ranks.rank + 2]
     start, stop = (min(int(counts[:row].sum()), shapes["values"][0]) for row in (first, last))

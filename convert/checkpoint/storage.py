@@ -17,7 +17,7 @@ from .. import hub
 from ..digest import tensor_digest
 from ..staging.switching import whole_folder
 from ..versions import read_versions
-from .config import SamebitsConfig, parse_config, versions
+from .config import NEWEST, SamebitsConfig, parse_config, with_versions
 
 MANIFEST = "samebits.json"
 # Not transformers' own names, so that a stock Llama class finds no weights and fails, rather than start at random.
@@ -54,29 +54,47 @@ def write_checkpoint(
     generation: GenerationConfig | None,
     groups: Iterable[dict[str, Tensor]],
     errors: dict[str, float],
-) -> None:
-    """Fills an empty folder, holding a shard of `groups` at a time. `errors` is read once `groups` has ended."""
-    (folder / "config.json").write_text(config.to_json_string(), encoding="utf-8")
+) -> dict[str, str]:
+    """Fills an empty folder, holding a shard of `groups` at a time, and gives each tensor's digest.
+
+    `errors` is read once `groups` has ended.
+    """
+    (folder / "config.json").touch()
     if generation is not None:
         (folder / "generation_config.json").write_text(generation.to_json_string(), encoding="utf-8")
     manifest: dict[str, dict[str, str]] = {}
     for shard in in_shards(groups):
         write_shard(path := folder / SHARD.format(len(manifest) + 1), shard)
         manifest[path.name] = {name: tensor_digest(tensor) for name, tensor in shard.items()}
-    content = json.dumps({"sha256": manifest, "errors": errors}, indent=1, sort_keys=True)
-    (folder / MANIFEST).write_text(content + "\n", encoding="utf-8")
+    _write_manifest(folder, {"sha256": manifest, "errors": errors})
+    digests = {name: digest for shard_digests in manifest.values() for name, digest in shard_digests.items()}
+    (folder / "config.json").write_text(with_versions(config, digests).to_json_string(), encoding="utf-8")
+    return digests
 
 
-def recorded_errors(checkpoint: Path) -> dict[str, float]:
-    """Each layer's error against its base weight, if the checkpoint came straight from a conversion."""
-    errors = hub.read_json(checkpoint / MANIFEST).get("errors") if (checkpoint / MANIFEST).exists() else None
-    return {name: x for name, x in errors.items() if isinstance(x, float)} if isinstance(errors, dict) else {}
+def _write_manifest(folder: Path, content: dict[str, Any]) -> None:
+    (folder / MANIFEST).write_text(json.dumps(content, indent=1, sort_keys=True) + "\n", encoding="utf-8")
+
+
+def record_quality(folder: Path, quality: dict[str, float]) -> None:
+    _write_manifest(folder, hub.read_json(folder / MANIFEST) | {"quality": quality})
+
+
+def recorded(checkpoint: Path, key: str) -> dict[str, float]:
+    """The `errors` of its layers or its `quality`, if it came straight from the command that measured them."""
+    found = hub.read_json(checkpoint / MANIFEST).get(key) if (checkpoint / MANIFEST).exists() else None
+    return {name: x for name, x in found.items() if type(x) in (int, float)} if isinstance(found, dict) else {}
+
+
+def stored_bytes(checkpoint: Path) -> int:
+    """Of a folder's weight files, or of a single file."""
+    return sum(path.stat().st_size for path in (read_manifest(checkpoint) if checkpoint.is_dir() else [checkpoint]))
 
 
 def stored_config(settings: dict[str, Any]) -> SamebitsConfig:
     if settings.get("model_type") != "samebits":
         raise BadInput("it is not a samebits checkpoint; make one with `samebits convert`")
-    read_versions(settings, versions())
+    read_versions(settings, NEWEST)
     return parse_config(settings)
 
 

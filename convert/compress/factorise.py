@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .floats import largest, product
+from ..calibration.floats import product
+from .selection import largest
 
 DAMPING = 0.01
 MASK_STEPS = 2

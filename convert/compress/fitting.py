@@ -7,32 +7,16 @@ from torch import Tensor, nn
 
 from ...sparse_ops import BadInput
 from ...sparse_ops.parallel.ranks import Ranks
-from .blocks import FloatModel
+from ..calibration.blocks import STAGES, FloatModel, Streams
+from ..calibration.floats import product
 from .factorise import OURS, PUBLISHED, factorise
-from .floats import product
 from .plan import Plan, column_weights
 
-# Layers that share an input, each with the point (see `blocks.watching`) at which it should match the dense model.
-# Those that write to the residual stream are matched after the addition, so they also undo the error already in it.
-STAGES = (
-    {name: name for name in ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")},
-    {"self_attn.o_proj": ">post_attention_layernorm"},
-    {name: name for name in ("mlp.gate_proj", "mlp.up_proj")},
-    {"mlp.down_proj": ""},
-)
 SILENT = 1e-20  # a sum of squared inputs, as after a layer or a norm of zeros
 DAMPING = 0.01
 CORRECTION_DAMPING = 0.1  # the correction is a regression on few tokens, and would fit their noise
 
 Factors = dict[str, tuple[Tensor, Tensor]]
-
-
-@dataclass
-class Streams:
-    """This rank's calibration batches at a block's input, in the compressed model and in the dense one."""
-
-    ours: list[Tensor]
-    dense: list[Tensor]  # empty for the published method
 
 
 def install(block: nn.Module, factors: Factors) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..calibration.floats import product
 from ..sources.base import BaseModel
-from .floats import product
 
 # Measured on SmolLM2-135M: a layer's weighted squared error falls by e^-7.2 for each unit of density, and is
 # within a factor of 1.4 of a constant times the geometric mean of its squared singular values.
@@ -54,7 +54,7 @@ def share_density(log_errors: Tensor, sizes: Tensor, density: float) -> Tensor:
 def weighted_plan(
     base: BaseModel, shapes: dict[str, tuple[int, int]], moments: dict[str, Tensor], density: float
 ) -> Plan:
-    """`moments` are `sensitivity.second_moments`."""
+    """`moments` are each layer's sums of squared inputs, and then of squared output gradients."""
     row_weights, log_errors = {}, []
     for name, (m, n) in shapes.items():
         inputs, slopes = moments[name].split([n, m])

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from ...sparse_ops import BadInput
-
-MAX_TOKENS = 2**28  # their activations are held in memory, and would take terabytes
+from ..calibration.tokens import check_amount
 
 
 @dataclass(frozen=True)
@@ -19,10 +18,7 @@ class Settings:
     def __post_init__(self) -> None:
         if not 0 < self.sparsity <= 0.95:
             raise BadInput(f"the sparsity is {self.sparsity}; it must be above 0 and at most 0.95")
-        if self.samples < 1 or self.context < 2:
-            raise BadInput("calibration needs at least one sample of two tokens")
-        if (tokens := self.samples * self.context) > MAX_TOKENS:
-            raise BadInput(f"{tokens} calibration tokens are more than {MAX_TOKENS}; lower --samples or --context")
+        check_amount(self)
 
     def chosen_blocks(self, depth: int) -> list[int]:
         chosen = sorted(set(range(depth) if self.blocks is None else self.blocks))

@@ -12,10 +12,10 @@ from ...sparse_ops import BadInput, arithmetic
 from ...sparse_ops.devices import find_device
 from ...sparse_ops.errors import about
 from ...sparse_ops.general.kernels import check_subnormals
+from ..calibration.workspace import Workspace
 from ..checkpoint.assemble import named_tensors
 from ..checkpoint.config import check_context
 from ..checkpoint.storage import write_checkpoint
-from ..compress.workspace import Workspace
 from ..digest import tensor_digest, tensors_digest
 from ..hf import SamebitsForCausalLM, build_model, load_model
 from ..hub import load_tokenizer

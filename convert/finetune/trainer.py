@@ -10,6 +10,7 @@ from torch import Tensor
 from ...sparse_ops import BadInput, seeded, use_backend
 from ...sparse_ops.backends.training import Training
 from ...sparse_ops.batch import Batch
+from ...sparse_ops.formats import Int8
 from ...sparse_ops.general import layers
 from ...sparse_ops.general.optimisers import LAMB, clip_grad_norm_, norm
 from ...sparse_ops.model.matrix import Matrix
@@ -50,6 +51,11 @@ class Trainer:
         device: torch.device,
     ) -> None:
         self.model, self.teacher, self.ids, self.settings = model, teacher, ids, settings
+        if any(isinstance(x.packed, Int8) for x in model.modules() if isinstance(x, Matrix)):
+            raise BadInput(
+                "the checkpoint holds low-bit codes, which have no gradient, and training only their scales gains "
+                "nothing; fine-tune the base model and `quantize` it again, or give your text as --calibration"
+            )
         self.backend = training_backend(model, device)
         self.values = {name: factor.values for name, factor in self.backend.factors.items()}
         if not self.values:

@@ -16,7 +16,7 @@ from samebits.scripts.cli import (
     status,
     with_suffix,
 )
-from samebits.scripts.commands import bench_general
+from samebits.scripts.commands import bench_general, bench_real
 from samebits.scripts.once import refuse_unused
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("subject", metavar="CKPT|SHAPE", help=f"a checkpoint, a --save_per_layer folder, {shapes}")
     option(parser, "only", choices=("layers", "model", "onnx"), help="default: layers and model")
     option(parser, "sparsity", type=float, default=0.5, help="of a named shape; 0 for no factors (default: 0.5)")
-    option(parser, "bits", type=int, choices=(16, 8), default=16, help="of a named shape (default: 16)")
+    option(parser, "bits", type=int, choices=(16, 8, 6, 5, 4, 3, 2), default=16, help="of a named shape (default: 16)")
     option(parser, "tokens", type=positive, nargs="+", default=[1, 4, 16, 256], help="for layers (default: 1 4 16 256)")
     option(parser, "prompt_tokens", type=positive, default=256, metavar="N", help="for the model (default: 256)")
     option(parser, "peers", nargs="*", choices=("transformers", "llama.cpp"), help="for the model (default: installed)")
@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(parser, "output", type=with_suffix(".csv", ".json"), metavar="FILE", help="write the rows: .csv or .json")
     option(parser, "plot", type=with_suffix(".png", ".svg", ".pdf"), metavar="FILE", help="draw them")
     overwrite_option(parser)
+    bench_real.add_arguments(parser)
     bench_general.add_arguments(parser)
 
 
@@ -63,6 +64,9 @@ def _memory(model: "SamebitsForCausalLM", contexts: list[int]) -> dict[str, Any]
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.base_model is not None:
+        return bench_real.run(args)
+    refuse_unused(args, "a run without --base_model", *bench_real.OPTIONS)
     if bench_general.is_general(args.subject):
         return bench_general.run(args)
     import torch
@@ -83,6 +87,9 @@ def run(args: argparse.Namespace) -> int:
     )
     unused = {"layers": ["prompt_tokens", "peers"], "model": ["tokens"], "onnx": ["tokens", "peers"], None: []}
     refuse_unused(args, f"--only {args.only}", *unused[args.only])
+    if args.bits < 8:
+        refuse_unused(args, "low-bit codes, which are dense", "sparsity")
+        args.sparsity = 0.0
     check_tokens(max(*args.tokens, args.prompt_tokens, *args.contexts or ()), "a number of tokens")
     subject, peers = suite.Subject(args.subject, args.sparsity, args.bits), suite.choose_peers(args.peers, device)
     with ExitStack() as stack:
@@ -101,20 +108,14 @@ def run(args: argparse.Namespace) -> int:
             elif model is not None and args.only != "layers":
                 say("timing the whole model")
                 timings += models.time_model(model, args.prompt_tokens, args.rounds, peers)
-        print(
-            "{processor}, {isa}, {threads} threads; memory reads at {memory_gigabytes_per_second} GB/s".format(
-                **machine
-            )
-        )
+        print(suite.describe(machine))
         print_table(["work", ">tokens", "runner", ">ms", ">tokens/s", ">GB/s", "speed-up"], map(_row, timings))
         timed_model = model is not None and args.only in (None, "model")
         if timed_model and args.peers is None and device.type == "cpu" and "llama.cpp" not in peers:
             print("llama.cpp was not timed: it needs llama-cpp-python and gguf")
         memory = _memory(model, args.contexts) if model is not None and args.contexts else None
-        if output and output.suffix == ".csv":
-            files.write_csv(output, machine, timings)
-        elif output:
-            files.write_json(output, machine, timings, memory)
+        if output:
+            files.write_rows(output, machine, "timings", files.timing_rows(timings), memory=memory)
         if plot:
             files.write_plot(plot, machine, timings)
     return OK

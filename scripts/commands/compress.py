@@ -1,11 +1,12 @@
 """Make the factors of a dense Llama, and a checkpoint from them."""
 
 import argparse
-import os
 import re
+from functools import partial
 
-from samebits.scripts.cli import OK, option, overwrite_option, positive
-from samebits.scripts.commands.convert import base_model_option, bits_option, layer_progress
+from samebits.scripts.calibrated import calibration_options, run_calibrated
+from samebits.scripts.cli import option
+from samebits.scripts.commands.convert import base_model_option, bits_option
 
 
 def block_list(text: str) -> tuple[int, ...]:
@@ -18,42 +19,19 @@ def block_list(text: str) -> tuple[int, ...]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
-        "Factorising uses ordinary floating point, and differs between machines. The promise starts after it."
-    )
     base_model_option(parser)
     option(parser, "output", required=True, metavar="CKPT", help="the checkpoint folder to write")
     option(parser, "sparsity", type=float, default=0.5, help="1 − both factors' non-zeros over m·n (default: 0.5)")
     bits_option(parser)
     option(parser, "blocks", type=block_list, help="3 for the first three, or a list such as 2,5-7 (default: all)")
-    option(parser, "calibration", metavar="FILE", help="text, .jsonl or .json (default: the model writes it)")
-    option(parser, "samples", type=positive, default=32, metavar="N", help="of calibration text (default: 32)")
-    option(parser, "context", type=positive, default=512, metavar="N", help="tokens in a sample (default: 512)")
-    option(parser, "seed", type=int, default=0, help="of the text that the model writes (default: 0)")
     option(parser, "published", action="store_true", help="use the paper's method without our additions")
     option(parser, "save_legacy", metavar="DIR", help="also write the factors as a and b files")
-    option(parser, "device", help="cpu or cuda (default: cuda if there is one)")
-    overwrite_option(parser)
+    calibration_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from samebits.convert.compress import Settings, compress
 
     settings = Settings(args.sparsity, args.blocks, args.samples, args.context, args.seed, args.published)
-    first = os.environ.get("RANK", "0") == "0"
-    with layer_progress(silent=not first) as (phases, progress):
-        compress(
-            args.base_model,
-            args.output,
-            settings,
-            calibration_file=args.calibration,
-            bits=args.bits,
-            save_legacy=args.save_legacy,
-            device=args.device,
-            overwrite=args.overwrite,
-            phases=phases,
-            progress=progress,
-        )
-    if first:
-        print("wrote", ", ".join(filter(None, (args.output, args.save_legacy))))
-    return OK
+    fit = partial(compress, args.base_model, args.output, settings, bits=args.bits, save_legacy=args.save_legacy)
+    return run_calibrated(args, fit, args.save_legacy)

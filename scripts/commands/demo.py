@@ -5,8 +5,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from samebits.scripts.cli import DIFFERENT, OK, status
-from samebits.scripts.commands.convert import layer_progress
 from samebits.scripts.commands.verify import print_verdict
+from samebits.scripts.summary import print_summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,8 +26,7 @@ def run(args: argparse.Namespace) -> int:
         checkpoint, onnx = Path(name, "checkpoint"), Path(name, "onnx")
         print("1. Convert a seeded Llama and its factors")
         base, factors = write_sources(Path(name), SHAPES["small"])
-        with layer_progress() as (_, progress):
-            convert(base, factors, checkpoint, progress=progress)
+        print_summary(convert(base, factors, checkpoint), each=False)
         print("\n2. Load it and sample token ids")
         model = load(checkpoint)
         print(*generate(model, seeded_ids(model.config.vocab_size, 8), 16, Sampler(temperature=1), stop=False).tokens)

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from samebits.scripts.cli import OK, option, overwrite_option, positive, with_suffix
-from samebits.scripts.commands.convert import print_layers
+from samebits.scripts.summary import layers_option, print_layers, print_summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     option(parser, "layer", metavar="NAME", help="to plot, such as 0/mlp.up_proj (default: the first sparse one)")
     option(parser, "nodes", type=positive, metavar="N", help="of the graph to plot (default: the first 60)")
+    layers_option(parser)
     overwrite_option(parser)
 
 
@@ -33,12 +34,14 @@ def run(args: argparse.Namespace) -> int:
         raise BadInput("--layer and --nodes go with --plot")
     contents = inspect_path(args.path)
     is_graph = isinstance(contents.source, ModelProto)
-    if args.layer if is_graph else args.nodes:
-        raise BadInput("--layer goes with a checkpoint or factors, and --nodes with an ONNX file")
+    if args.layer or args.layers if is_graph else args.nodes:
+        raise BadInput("--layer and --layers go with a checkpoint or factors, and --nodes with an ONNX file")
     for name, fact in contents.facts.items():
         print(f"{name}: {fact}")
-    if contents.layers:
-        print_layers(contents.layers)
+    if contents.summary:
+        print_summary(contents.summary, args.layers)
+    elif contents.layers:
+        print_layers(contents.layers, args.layers)
     if args.plot:
         if isinstance(contents.source, ModelProto):
             figure = plots.graph(contents.source, args.nodes or 60)

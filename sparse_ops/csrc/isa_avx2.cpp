@@ -13,11 +13,12 @@ constexpr char NAME[] = "avx2";
 constexpr int LANES = 8, ROW_TOKENS = 3, TILE_VECTORS = 4, DENSE_TILE_ROWS = 2, SPARSE_SUMS = 8, ATTENTION_SUMS = 8;
 constexpr int DOUBLE_ROW_VECTORS = 1;  // a tile of doubles holds its sums in 12 registers
 constexpr float TILE_OVERHEAD = 4, TILE_SLOPE = 20;
+constexpr int BYTE_BIAS = 0, BYTE_ROW_TOKENS = 2, PANEL_VECTORS = 4, PANEL_TOKENS = 2, PANELS_FROM = 12;
 
 template <class Value> constexpr int EXPANDED = WORD;
 
 #include "kernel_vectors.h"
-#include "decoder/kernel_bytes.h"
+#include "decoder/kernel_masks.h"
 
 INLINE Ints round_to_ints(Floats v) { return Ints(_mm256_cvtps_epi32(v)); }
 template <class V> INLINE void pin(V& v) { asm("" : "+x"(v)); }
@@ -57,6 +58,32 @@ template <class Value, class Use> INLINE void expand(const Value*& values, const
         use(8 * i, Shorts(_mm256_shuffle_epi8(packed, order)));
     }
     values += __builtin_popcountll(bits);
+}
+
+// |x| times the weight with x's sign: two such products fit a short, since neither operand is ever -128.
+INLINE Ints dot(Ints sums, Bytes weights, Bytes x) {
+    __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(x)), _mm256_sign_epi8(__m256i(weights), __m256i(x)));
+    return multiply_add(sums, Shorts(pairs), Shorts{} + 1);
+}
+
+template <int SIZE> INLINE Bytes repeated(const uint8_t* bytes) {
+    if constexpr (SIZE == 16) return Bytes(_mm256_broadcastsi128_si256(load<__m128i>(bytes)));
+    else return Bytes(Longs{} + load<uint64_t>(bytes));
+}
+
+// A shuffle takes 16 levels, and each further bit chooses between two halves of the table.
+template <int BITS> INLINE Bytes look_up(const int8_t* table, Bytes codes) {
+    if constexpr (BITS <= 4)
+        return Bytes(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(codes & 15)));
+    else
+        return Bytes(_mm256_blendv_epi8(__m256i(look_up<BITS - 1>(table, codes)),
+                                        __m256i(look_up<BITS - 1>(table + (1 << (BITS - 1)), codes)),
+                                        __m256i(Longs(codes) << (8 - BITS))));
+}
+
+INLINE Bytes low_bytes(const Ints (&four)[4]) {
+    auto shorts = [&](int i) LAMBDA { return _mm256_packs_epi32(__m256i(four[i]), __m256i(four[i + 1])); };
+    return Bytes(__builtin_shuffle(Ints(_mm256_packs_epi16(shorts(0), shorts(2))), Ints{0, 4, 1, 5, 2, 6, 3, 7}));
 }
 
 #include "kernel_table.h"

@@ -5,7 +5,7 @@
 #include <immintrin.h>
 
 #pragma GCC push_options
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi2,bmi2,fma,popcnt")
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi,avx512vbmi2,bmi2,fma,popcnt")
 namespace samebits {
 namespace {
 
@@ -13,6 +13,7 @@ constexpr char NAME[] = "avx512";
 constexpr int LANES = 16, ROW_TOKENS = 6, TILE_VECTORS = 4, DENSE_TILE_ROWS = 6, SPARSE_SUMS = 8, ATTENTION_SUMS = 24;
 constexpr int DOUBLE_ROW_VECTORS = 1;  // a tile of doubles holds its sums in 24 registers
 constexpr float TILE_OVERHEAD = 16, TILE_SLOPE = 16;
+constexpr int BYTE_BIAS = 128, BYTE_ROW_TOKENS = 6, PANEL_VECTORS = 4, PANEL_TOKENS = 6, PANELS_FROM = 24;
 
 template <class Value> constexpr int EXPANDED = 64 / sizeof(Value);
 
@@ -87,6 +88,28 @@ template <int16_t STRIDE> struct ColumnLister {
     }
 };
 
+INLINE Ints dot(Ints sums, Bytes weights, Bytes x) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+    return sums;
+}
+
+template <int SIZE> INLINE Bytes repeated(const uint8_t* bytes) {
+    if constexpr (SIZE == 32) return Bytes(_mm512_broadcast_i64x4(load<__m256i>(bytes)));
+    else if constexpr (SIZE == 16) return Bytes(_mm512_broadcast_i32x4(load<__m128i>(bytes)));
+    else return Bytes(Longs{} + load<uint64_t>(bytes));
+}
+
+// The table repeats, so the junk need not be cleared.
+template <int BITS> INLINE Bytes look_up(const int8_t* table, Bytes codes) {
+    return Bytes(_mm512_permutexvar_epi8(__m512i(codes), load<__m512i>(table)));
+}
+
+INLINE Bytes low_bytes(const Ints (&four)[4]) {
+    auto shorts = [&](int i) LAMBDA { return _mm512_packs_epi32(__m512i(four[i]), __m512i(four[i + 1])); };
+    const Ints lane = counting<Ints, LANES>();
+    return Bytes(__builtin_shuffle(Ints(_mm512_packs_epi16(shorts(0), shorts(2))), lane % 4 * 4 + lane / 4));
+}
+
 #include "kernel_table.h"
 
 }  // namespace
@@ -96,7 +119,8 @@ template <int16_t STRIDE> struct ColumnLister {
 const samebits::Kernels* samebits::avx512_kernels() {
     bool present = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                    __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni") &&
-                   __builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("bmi2");
+                   __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2") &&
+                   __builtin_cpu_supports("bmi2");
     return present ? &KERNELS : nullptr;
 }
 #else

@@ -8,33 +8,13 @@ namespace samebits {
 namespace {
 
 constexpr char NAME[] = "neon";
-constexpr int LANES = 4, ROW_TOKENS = 4, TILE_VECTORS = 8, DENSE_TILE_ROWS = 2, SPARSE_SUMS = 8, ATTENTION_SUMS = 16;
-constexpr int DOUBLE_ROW_VECTORS = 4;  // a tile of doubles holds its sums in 24 registers
-constexpr float TILE_OVERHEAD = 4, TILE_SLOPE = 20;
 
-template <class Value> constexpr int EXPANDED = 8;
+#include "isa_neon.h"
 
-#include "kernel_vectors.h"
-#include "decoder/kernel_bytes.h"
-
-INLINE Ints round_to_ints(Floats v) { return vcvtnq_s32_f32(v); }
-template <class V> INLINE void pin(V& v) { asm("" : "+w"(v)); }
-INLINE Doubles widen_floats(HalfFloats v) { return vcvt_f64_f32(v); }
-INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles sums) { return vfmaq_f64(sums, a, b); }
-INLINE Shorts zip_low(Shorts a, Shorts b) { return vzip1q_s16(a, b); }
-INLINE Shorts zip_high(Shorts a, Shorts b) { return vzip2q_s16(a, b); }
-INLINE Shorts widen(const int8_t* values) { return vmovl_s8(vld1_s8(values)); }
-template <int EACH> INLINE Shorts times(Shorts widened, const uint8_t* by) { return widened * int16_t(*by); }
-INLINE Ints4 lane_sums(Ints a, Ints b, Ints c, Ints d) { return vpaddq_s32(vpaddq_s32(a, b), vpaddq_s32(c, d)); }
-
-INLINE Ints multiply_add(Ints sums, Shorts a, Shorts b) {
-    return sums + Ints(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
-}
-
-template <class Value, class Use> INLINE void expand(const Value*& values, const uint8_t* mask, Use use) {
-    values += TABLES.counts[*mask];
-    Shorts spread = Shorts(vqtbl1q_u8(load<uint8x16_t>(values - 8), vld1q_u8(SPREAD<Value>.before[*mask])));
-    use(0, sizeof(Value) == 2 ? spread : spread >> 8);
+// Two products of bytes fit a short, since neither operand is ever -128.
+INLINE Ints dot(Ints sums, Bytes weights, Bytes x) {
+    const int8x16_t a = int8x16_t(weights), b = int8x16_t(x);
+    return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 }
 
 #include "kernel_table.h"

@@ -8,11 +8,12 @@ constexpr char NAME[] = "portable";
 constexpr int LANES = 4, ROW_TOKENS = 2, TILE_VECTORS = 4, DENSE_TILE_ROWS = 2, SPARSE_SUMS = 4, ATTENTION_SUMS = 8;
 constexpr int DOUBLE_ROW_VECTORS = 2;  // a tile of doubles holds its sums in 12 registers
 constexpr float TILE_OVERHEAD = 2, TILE_SLOPE = 12;
+constexpr int BYTE_BIAS = 0, BYTE_ROW_TOKENS = 2, PANEL_VECTORS = 2, PANEL_TOKENS = 3, PANELS_FROM = 4;
 
 template <class Value> constexpr int EXPANDED = 8;
 
 #include "kernel_vectors.h"
-#include "decoder/kernel_bytes.h"
+#include "decoder/kernel_masks.h"
 
 template <class V> INLINE void pin(V&) {}
 INLINE Doubles widen_floats(HalfFloats v) { return __builtin_convertvector(v, Doubles); }
@@ -38,8 +39,8 @@ INLINE Ints4 lane_sums(Ints a, Ints b, Ints c, Ints d) {
 }
 
 INLINE Shorts widen(const int8_t* values) {
-    typedef int8_t Bytes __attribute__((vector_size(SHORTS)));
-    return __builtin_convertvector(load<Bytes>(values), Shorts);
+    typedef int8_t HalfBytes __attribute__((vector_size(SHORTS)));
+    return __builtin_convertvector(load<HalfBytes>(values), Shorts);
 }
 
 template <class Value, class Use> INLINE void expand(const Value*& values, const uint8_t* mask, Use use) {
@@ -48,6 +49,27 @@ template <class Value, class Use> INLINE void expand(const Value*& values, const
     UNROLL for (int i = 0; i < SHORTS; i++) spread[i] = values[places[2 * i] / 2 % 8];
     values += TABLES.counts[*mask];
     use(0, spread & (load<Shorts>(places) >= 0));
+}
+
+INLINE Ints dot(Ints sums, Bytes weights, Bytes x) {
+    auto even = [](Bytes v) LAMBDA { return Shorts(Bits(v) << 8) >> 8; };
+    const Shorts pairs = even(weights) * even(x) + (Shorts(weights) >> 8) * (Shorts(x) >> 8);
+    return sums + (Ints(Bits(pairs) << 16) >> 16) + (Ints(pairs) >> 16);
+}
+
+template <int SIZE> INLINE Bytes repeated(const uint8_t* bytes) { return Bytes(Longs{} + load<uint64_t>(bytes)); }
+
+template <int BITS> INLINE Bytes look_up(const int8_t* table, Bytes codes) {
+    uint8_t found[sizeof codes];
+    store(found, codes & 63);
+    UNROLL for (uint8_t& one : found) one = table[one];
+    return load<Bytes>(found);
+}
+
+INLINE Bytes low_bytes(const Ints (&four)[4]) {
+    Bytes bytes;
+    UNROLL for (int i = 0; i < 4 * LANES; i++) bytes[i] = four[i / LANES][i % LANES];
+    return bytes;
 }
 
 #include "kernel_table.h"

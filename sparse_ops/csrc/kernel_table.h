@@ -6,6 +6,8 @@
 #include "decoder/kernel_rows.h"
 #include "decoder/kernel_tile_layouts.h"
 #include "decoder/kernel_tiles.h"
+#include "decoder/kernel_byte_rule.h"
+#include "decoder/kernel_byte_products.h"
 
 namespace doubles {
 using namespace general;
@@ -15,6 +17,7 @@ using namespace general;
 }  // namespace doubles
 
 constexpr Kernels KERNELS = {
-    NAME, TILE, TILE_OVERHEAD, TILE_SLOPE, quantise, pack_rows, row_product, pack_tile, tile_product, attend, rms_norm,
-    rotate, gate, add, {doubles::ROWS, doubles::COLUMNS, doubles::product, doubles::total, doubles::evaluate},
+    NAME, TILE, TILE_OVERHEAD, TILE_SLOPE, quantise, pack_rows, row_product, pack_tile, tile_product,
+    PANEL_ROWS, PANELS_FROM, quantise_bytes, byte_rows, byte_panel, restore_row, attend, rms_norm, rotate, gate, add,
+    {doubles::ROWS, doubles::COLUMNS, doubles::product, doubles::total, doubles::evaluate},
 };

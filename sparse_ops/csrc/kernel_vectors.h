@@ -12,6 +12,8 @@ typedef int16_t Shorts __attribute__((vector_size(LANES * 4)));  // 2 * LANES of
 typedef int16_t HalfShorts __attribute__((vector_size(LANES * 2)));
 typedef double Doubles __attribute__((vector_size(LANES * 4)));  // LANES / 2 of them
 typedef float HalfFloats __attribute__((vector_size(LANES * 2)));
+typedef uint8_t Bytes __attribute__((vector_size(LANES * 4)));
+typedef uint64_t Longs __attribute__((vector_size(LANES * 4)));
 typedef int32_t Ints4 __attribute__((vector_size(16)));
 typedef float Floats4 __attribute__((vector_size(16)));
 
@@ -109,3 +111,8 @@ template <class Value, class Use> INLINE void expand(const Value*& values, const
 // `next(mask, out)` takes 32 more mask bits, writes STRIDE times the number of each set one, counted from the
 // lister's first, and returns how many there are. It writes at most 32 entries.
 template <int16_t STRIDE> struct ColumnLister;
+// Each lane gains four products of signed bytes. The weights come with BYTE_BIAS added.
+INLINE Ints dot(Ints sums, Bytes weights, Bytes x);
+template <int SIZE> INLINE Bytes repeated(const uint8_t* bytes);  // SIZE of them, which are fewer than a vector's
+template <int BITS> INLINE Bytes look_up(const int8_t* table, Bytes codes);  // by the low BITS of each code
+INLINE Bytes low_bytes(const Ints (&four)[4]);                    // of integers that fit a byte

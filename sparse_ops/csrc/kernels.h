@@ -29,28 +29,35 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 namespace samebits {
 
 // The `TAG` of each class in formats/.
-enum Format : int64_t { DENSE_16, SPARSE_16, DENSE_8, SPARSE_8, FORMAT_COUNT };
+enum Format : int64_t { DENSE_16, SPARSE_16, DENSE_8, SPARSE_8, INT_8, CODED, FORMAT_COUNT };
 
 // Row-major weights, as the checkpoint stores them. A word of elements can be read before the first value, and a
 // padded row and a word after the last, so no mask, however damaged, takes a kernel out of bounds.
 struct Matrix {
     Format format;
-    Index rows, columns, words, count;
+    Index rows, columns, words, bits;
+    Index count;  // elements in `values`
     const float* scales;
     const void* values;
     const uint8_t* mask;         // if sparse: [rows][words * 8]
     const int64_t* row_offsets;  // if sparse: [rows + 1]
     const uint8_t* multipliers;  // if narrow: [rows][padded columns / GROUP]
+    const uint16_t* column_scales;  // under the byte rule: bfloat16
+    const uint8_t* tables;          // if coded: [rows][words]
+    const int8_t* levels;           // if coded: [256][WORD]
 
     constexpr bool sparse() const { return format == SPARSE_16 || format == SPARSE_8; }
     constexpr bool narrow() const { return format == DENSE_8 || format == SPARSE_8; }
+    constexpr bool byte_rule() const { return format == INT_8 || format == CODED; }
+    constexpr Index value_bytes() const { return bits == 16 ? 2 : 1; }
 };
 
-// How a tile holds its int16 activations.
+// Which kernel runs, and so how the activations are held.
 enum class Layout {
     ROWS,     // no tile: as `pack_rows` leaves them
     PAIRS,    // for dense weights: [column / 2][token][2]
     COLUMNS,  // for sparse weights: [column][token]; two columns are zipped on use
+    PANELS,   // under the byte rule, where the weights are laid out instead
 };
 
 struct Product {
@@ -61,6 +68,23 @@ struct Product {
     const int16_t* x;
     const float* token_scales;
     float* y;  // [token][rows]
+};
+
+struct ByteToken {
+    float scale;
+    int32_t offset;  // what a bias on the weights adds to each of its sums
+};
+
+// One more line, so that the tokens of a pass do not share one set of the cache.
+constexpr Index byte_pitch(const Matrix& m) { return (m.words + 1) * WORD; }
+
+struct ByteProduct {
+    Matrix matrix;
+    const float* bias;  // may be null
+    Index count;
+    const int8_t* x;  // [count][byte_pitch]
+    const ByteToken* tokens;
+    float* y;
 };
 
 // One head of one sequence. Neighbours along the summed axis share 32 bits, as int16 multiply-add wants.
@@ -94,6 +118,13 @@ struct Kernels {
     // Quantises up to tile_tokens vectors into a tile. Scratch: 32 padded rows of int16.
     void (*pack_tile)(const float* x, Index tokens, Index n, Layout, int16_t* tile, float* scales, void* scratch);
     void (*tile_product)(const Product&, Index first_row, Index last_row, void* scratch);
+
+    Index panel_rows, panel_tokens;  // panels beat rows from panel_tokens up
+    ByteToken (*quantise_bytes)(const float* x, const Matrix&, int8_t* q, void* scratch);
+    void (*byte_rows)(const ByteProduct&, Index first_row, Index last_row);
+    void (*byte_panel)(const ByteProduct&, Index first_row, void* scratch);  // for at most TILE_TOKENS
+    void (*restore_row)(const Matrix&, Index row, float* y);
+
     void (*attend)(const Head&, const Queries&, void* scratch);
 
     void (*rms_norm)(const float* x, Index n, const float* weight, float eps, float* y);
@@ -108,11 +139,14 @@ constexpr Index TILE_ROWS = 96;     // the most rows in one call of tile_product
 constexpr Index TILE_TOKENS = 256;  // and the most tokens
 constexpr Index ROW_BUFFER = STRETCH + WORD + 32;
 constexpr Index TILE_SCRATCH = TILE_ROWS * (TILE_TOKENS * 8 + ROW_BUFFER * 4);
+constexpr Index PANEL_DEPTH = 2048;  // the most columns that are unpacked at once
+constexpr Index PANEL_SCRATCH = 64 * (PANEL_DEPTH + 4 * TILE_TOKENS);
 constexpr Index attend_scratch(Index keys) { return QUERY_TILE * round_up(keys, PAGE) * 8; }
 
 // Each is null where this build or this processor lacks the instruction set.
 const Kernels* avx512_kernels();
 const Kernels* avx2_kernels();
+const Kernels* neon_dot_kernels();
 const Kernels* neon_kernels();
 const Kernels* portable_kernels();
 

@@ -41,7 +41,7 @@ void execute(const Step& s, const Worker& w) {
     if (s.starts_stage) s.op == LINEAR ? wait_for_linear(s, w) : w.team.wait();
     switch (s.op) {
     case EMBED: return embed(s, w);
-    case LINEAR: return linear(s, w);
+    case LINEAR: return s.matrix.byte_rule() ? byte_linear(s, w) : linear(s, w);
     case ROTARY: return rotary(s, w);
     case STORE: return store_keys(s, w);
     case ATTEND: return attend(s, w);
@@ -53,7 +53,7 @@ void execute(const Step& s, const Worker& w) {
 
 std::vector<const Kernels*> instruction_sets() {
     std::vector<const Kernels*> present;
-    for (const Kernels* kernels : {avx512_kernels(), avx2_kernels(), neon_kernels(), portable_kernels()})
+    for (const Kernels* kernels : {avx512_kernels(), avx2_kernels(), neon_dot_kernels(), neon_kernels(), portable_kernels()})
         if (kernels) present.push_back(kernels);
     return present;
 }
@@ -90,8 +90,9 @@ int run(const char* isa, int threads, const Instruction* code, Index instruction
         Step s = check({code[i], buffers, buffer_count}, shape);
         Scratch needs;
         if (s.op == LINEAR) {
-            needs = plan_linear(s, i ? &steps.back() : nullptr, kernels, shape.tokens);
-            used |= (s.matrix.sparse() ? SPARSE_ROWS : DENSE_ROWS) << (s.layout != Layout::ROWS);
+            const Matrix& m = s.matrix;
+            needs = (m.byte_rule() ? plan_byte_linear : plan_linear)(s, i ? &steps.back() : nullptr, kernels, shape.tokens);
+            used |= (m.byte_rule() ? BYTE_ROWS : m.sparse() ? SPARSE_ROWS : DENSE_ROWS) << (s.layout != Layout::ROWS);
         } else if (s.op == ATTEND) {
             const Index keys = round_up(shape.keys, PAGE);
             needs.own = attend_scratch(keys) + keys * sizeof(int32_t);

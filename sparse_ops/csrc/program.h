@@ -32,7 +32,7 @@ struct Shape {
 };
 
 // Bits of `run`'s result: the product kernels that ran.
-enum Used { SPARSE_ROWS = 1, SPARSE_TILES = 2, DENSE_ROWS = 4, DENSE_TILES = 8 };
+enum Used { SPARSE_ROWS = 1, SPARSE_TILES = 2, DENSE_ROWS = 4, DENSE_TILES = 8, BYTE_ROWS = 16, BYTE_PANELS = 32 };
 
 // The instruction sets that this processor can run, fastest first.
 std::vector<const Kernels*> instruction_sets();

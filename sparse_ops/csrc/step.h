@@ -36,6 +36,12 @@ struct Step {
     Index table_width;
 
     const Sequence& sequence(Index i) const { return *reinterpret_cast<const Sequence*>(table + i * table_width); }
+
+    // Whether `previous` is a product of the same stage and input.
+    bool follows(const Step* previous) const {
+        return !starts_stage && previous && previous->op == LINEAR && previous->x == x &&
+               previous->matrix.columns == matrix.columns;
+    }
 };
 
 struct Worker {
@@ -56,8 +62,11 @@ Step check(const Operands&, const Shape&);
 void with_team(int threads, Scratch, const std::function<void(Team&, char*, char*)>& body);
 
 Scratch plan_linear(Step&, const Step* previous, const Kernels&, Index tokens);
+Scratch plan_byte_linear(Step&, const Step* previous, const Kernels&, Index tokens);
+void share_rows(const Step&, const Worker&, const std::function<void(Index first, Index last)>& product);
 void wait_for_linear(const Step&, const Worker&);
 void linear(const Step&, const Worker&);
+void byte_linear(const Step&, const Worker&);
 void embed(const Step&, const Worker&);
 
 void rotary(const Step&, const Worker&);

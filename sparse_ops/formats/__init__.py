@@ -6,10 +6,11 @@ from torch import Tensor
 
 from ..errors import BadInput
 from .dense import Dense8, Dense16
+from .low_bit import Coded, Int8
 from .packed import Packed, Tensors
 from .sparse import Sparse8, Sparse16
 
-FORMATS: dict[int, type[Packed]] = {x.TAG: x for x in (Dense16, Sparse16, Dense8, Sparse8)}
+FORMATS: dict[int, type[Packed]] = {x.TAG: x for x in (Dense16, Sparse16, Dense8, Sparse8, Int8, Coded)}
 
 
 def stored_names(prefix: str, names: Collection[str]) -> dict[str, str]:
@@ -31,7 +32,8 @@ def checked(columns: int, stored: Tensors) -> Packed:
 
 
 def quantise(weight: Tensor, sparse: bool, bits: int = 16) -> Packed:
-    choices = {kind.BITS: kind for kind in reversed(FORMATS.values()) if sparse == kind.SPARSE}  # the oldest wins
+    """Into the oldest format of that width, among those that need no calibration."""
+    choices = {x.BITS: x for x in reversed(FORMATS.values()) if sparse == x.SPARSE and not issubclass(x, Int8)}
     if bits not in choices:
         raise BadInput(f"bits must be {' or '.join(map(str, sorted(choices)))}, not {bits}")
     return choices[bits].quantise(weight)

@@ -81,9 +81,9 @@ class Packed(ABC):
     BITS: ClassVar[int]
     STORED: ClassVar[tuple[str, ...]]  # a checkpoint's matrix is known by these names, so no two formats share them
     OPERANDS: ClassVar[tuple[str, ...]] = ()  # what the native kernels read besides the scales and values
-    SPARSE: ClassVar[bool] = False  # if so, `values` is flat, and `row_counts` cuts it; all else has a row for a row
-
-    quantise_input = staticmethod(arithmetic.quantise)  # with `integers`, the rule of its product
+    SPARSE: ClassVar[bool] = False  # if so, `values` is flat, and `row_counts` cuts it
+    BY_COLUMN: ClassVar[tuple[str, ...]] = ()  # tensors that all rows share; the others have a row for a row
+    VERSION: ClassVar[int] = 1  # the first checkpoint format that has it
 
     @classmethod
     @abstractmethod
@@ -109,7 +109,8 @@ class Packed(ABC):
         check_finite(weight, "the weight")
         chunks = (weight[rows].detach().to("cpu", torch.float32).contiguous() for rows in row_chunks(*weight.shape))
         parts = [cls.encode(chunk) for chunk in chunks]
-        return cls.checked(weight.shape[1], {name: torch.cat([part[name] for part in parts]) for name in cls.STORED})
+        joined = {name: torch.cat([part[name] for part in parts]) for name in cls.STORED if name not in cls.BY_COLUMN}
+        return cls.checked(weight.shape[1], parts[0] | joined)
 
     @classmethod
     def checked(cls, columns: int, stored: Tensors) -> Self:
@@ -130,6 +131,19 @@ class Packed(ABC):
     @property
     def rows(self) -> int:
         return self.scales.shape[0]
+
+    @property
+    def bits(self) -> int:
+        return self.BITS
+
+    @property
+    def stored(self) -> int:
+        """How many weights it stores: the non-zeros, if it is sparse."""
+        return self.values.numel()
+
+    def quantise_input(self, x: Tensor) -> arithmetic.Quantised:
+        """With `integers`, the rule of its product."""
+        return arithmetic.quantise(x)
 
     def floats(self, rows: slice | Tensor = slice(None)) -> Tensor:
         return self.integers(rows).float() * self.scales[rows].unsqueeze(-1)

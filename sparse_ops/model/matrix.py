@@ -74,12 +74,11 @@ class Matrix(Checked):
 
     @property
     def bits(self) -> int:
-        return self._packed.BITS
+        return self._packed.bits
 
     @property
     def stored(self) -> int:
-        """How many values it stores: the non-zeros, if it is sparse."""
-        return self.values.numel()
+        return self.packed.stored
 
     @property
     def nbytes(self) -> int:

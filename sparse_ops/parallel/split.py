@@ -29,8 +29,8 @@ def even_bounds(row_bytes: Tensor, ranks: int) -> list[int]:
 class Split:
     ranks: Ranks
     bounds: list[int]  # see `even_bounds`
-    stored: int  # values, and then bytes, of the whole matrix
-    nbytes: int
+    stored: int | None  # the whole matrix's non-zeros, if it is sparse
+    nbytes: int  # of the whole matrix
 
 
 class SplitMatrix(Matrix):
@@ -44,7 +44,7 @@ class SplitMatrix(Matrix):
 
     @property
     def stored(self) -> int:
-        return self.split.stored
+        return self.rows * self.columns if self.split.stored is None else self.split.stored
 
     @property
     def nbytes(self) -> int:

@@ -15,7 +15,7 @@ import torch
 from published import compressed_layer, pickled, whole_model
 
 from samebits.convert import convert, load
-from samebits.convert.checkpoint.storage import recorded_errors
+from samebits.convert.checkpoint.storage import recorded
 from samebits.convert.hf import build_model
 from samebits.convert.hf.streaming import stream_model
 from samebits.convert.sources import open_source
@@ -69,7 +69,7 @@ def damage(path, draw):
 def open_checkpoint(files):
     load(files.checkpoint)(torch.tensor([[1, 2]]))
     stream_model(files.checkpoint).lm_head.to_dense()
-    recorded_errors(files.checkpoint)
+    recorded(files.checkpoint, "errors")
 
 
 def convert_base(files):

@@ -83,8 +83,8 @@ def test_a_fine_tuning_replays(hashes, cli, tmp_path):
 
 
 def test_later_versions_still_read_them(hashes, monkeypatch):
-    for module, name in ((config, "FORMAT_VERSION"), (arithmetic, "VERSION")):
-        monkeypatch.setattr(module, name, 99)
+    monkeypatch.setitem(config.NEWEST, "format_version", 99)
+    monkeypatch.setattr(arithmetic, "VERSION", 99)
     for kind in (CHECKPOINT, TRAINING):
         for key in kind.versions:
             monkeypatch.setitem(kind.versions, key, 99)

@@ -13,7 +13,8 @@ from samebits.convert.sources import open_source
 from samebits.convert.sources.factors import with_factors
 from samebits.convert.text.tokens import token_ids
 from samebits.verify import get_hash, inputs, verify_checkpoint
-from samebits.verify.quality.closeness import agreement, stock_model
+from samebits.verify.quality import agreement
+from samebits.verify.quality.stock import stock_model
 
 pytestmark = needs_shared
 TINY, SMOLLM = SHARED / "fixtures/tiny", "HuggingFaceTB/SmolLM2-135M"

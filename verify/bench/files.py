@@ -1,4 +1,4 @@
-"""Timings as CSV, JSON or a plot."""
+"""A benchmark's rows as CSV, JSON or a plot."""
 
 import json
 from collections.abc import Sequence
@@ -7,21 +7,40 @@ from pathlib import Path
 from typing import Any
 
 from ..report import tables
+from .comparison import Entry
 from .timing import OURS, Timing
 
 
-def _rows(timings: Sequence[Timing]) -> list[dict[str, Any]]:
+def timing_rows(timings: Sequence[Timing]) -> list[dict[str, Any]]:
     return [asdict(timing) | {"gigabytes_per_second": timing.gigabytes_per_second} for timing in timings]
 
 
-def write_json(path: Path, machine: dict[str, Any], timings: Sequence[Timing], memory: dict[str, Any] | None) -> None:
-    content = {"machine": machine, "timings": _rows(timings), "memory": memory}
-    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+def write_rows(path: Path, machine: dict[str, Any], key: str, rows: list[dict[str, Any]], **others: Any) -> None:
+    """By the path's suffix. Only JSON has `key` and `others`."""
+    if path.suffix == ".csv":
+        tables.write_csv(path, [rows[0] | machine, *((row | machine).values() for row in rows)])
+    else:
+        path.write_text(json.dumps({"machine": machine, key: rows} | others, indent=1) + "\n", encoding="utf-8")
 
 
-def write_csv(path: Path, machine: dict[str, Any], timings: Sequence[Timing]) -> None:
-    rows = [row | machine for row in _rows(timings)]
-    tables.write_csv(path, [rows[0], *(row.values() for row in rows)])
+def plot_closeness(path: Path, title: str, entries: Sequence[Entry]) -> None:
+    """KL against size, with each point's speed of decoding."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for runner in dict.fromkeys(x.runner for x in entries):
+        own = sorted((x for x in entries if x.runner == runner), key=lambda x: x.bytes)
+        axes.plot([x.bytes / 1e6 for x in own], [x.mean_kl for x in own], "o-" if runner == OURS else "s", label=runner)
+        for x in own:
+            label = f"{f'{x.bits:.2f} bits' if runner == OURS else x.file}, {x.decode_tokens_per_second:.0f} tokens/s"
+            axes.annotate(label, (x.bytes / 1e6, x.mean_kl), (6, 3), textcoords="offset points", fontsize=8)
+    least, most = axes.get_xlim()
+    axes.set(xlabel="MB", ylabel="KL from stock float32", yscale="log", xlim=(least, most + (most - least) / 4))
+    axes.set_title(title, parse_math=False)
+    axes.grid(alpha=0.3)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=120)
 
 
 def write_plot(path: Path, machine: dict[str, Any], timings: Sequence[Timing]) -> None:

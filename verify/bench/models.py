@@ -1,7 +1,7 @@
 """A whole model's prefill and decoding, against stock transformers and llama.cpp."""
 
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,8 +16,9 @@ from ...convert.checkpoint.config import stock_config
 from ...convert.hf.generation import generate
 from ...convert.sources.stock import stock_skeleton
 from ...sparse_ops import Sampler, seeded
+from ...sparse_ops.model.matrix import Matrix
 from ..inputs import seeded_ids
-from . import llama_cpp
+from . import gguf_files, llama_cpp
 from .products import weight_bytes
 from .timing import OURS, Timing, clock, with_speedup
 
@@ -26,7 +27,7 @@ NEW_TOKENS = 24
 Measure = Callable[[], tuple[float, float]]  # seconds for the prompt, and for each token after it
 
 
-def _through_generate(model: Any, ids: Tensor) -> tuple[float, float]:
+def through_generate(model: Any, ids: Tensor) -> tuple[float, float]:
     result = generate(model, ids, NEW_TOKENS + 1, Sampler(), stop=False)
     assert result.tokens_per_second is not None
     return result.first_token_seconds, 1 / result.tokens_per_second
@@ -82,29 +83,39 @@ def _read_bytes(model: Any) -> int:
     return weight_bytes(model) - (0 if model.config.tie_word_embeddings else weight_bytes(model.model.embed_tokens))
 
 
+def median_turns(measures: Sequence[Measure], rounds: int) -> list[tuple[float, float]]:
+    """They alternate, so that a noisy moment falls on all alike. The first round warms up."""
+    turns = [[measure() for measure in measures] for _ in range(rounds + 1)][1:]
+    medians = ([statistics.median(x) for x in zip(*own, strict=True)] for own in zip(*turns, strict=True))
+    return [(prefill, decode) for prefill, decode in medians]
+
+
 def time_model(model: SamebitsForCausalLM, prompt_tokens: int, rounds: int, peers: set[str]) -> Iterator[Timing]:
-    """llama.cpp runs at the same width of weight as the model: F16 for 16 bits, Q8_0 for 8."""
+    """llama.cpp runs at about the width of most of the model's weights."""
     ids = seeded_ids(model.config.vocab_size, prompt_tokens)
-    kind = "Q8_0" if model.lm_head.matrices()[0].bits == 8 else "F16"
-    contestants: dict[str, tuple[Measure, int]] = {OURS: (partial(_through_generate, model, ids), _read_bytes(model))}
+    kind = {16: "F16", 8: "Q8_0"}.get(
+        statistics.median_low(x.bits for x in model.modules() if isinstance(x, Matrix)), "Q4_0"
+    )
+    contestants: dict[str, tuple[Measure, int]] = {OURS: (partial(through_generate, model, ids), _read_bytes(model))}
     if "transformers" in peers:
         stock = stock_twin(model)
         name = f"transformers {str(stock.dtype).removeprefix('torch.')}"
-        contestants[name] = partial(_through_generate, stock, ids), _read_bytes(stock)
+        contestants[name] = partial(through_generate, stock, ids), _read_bytes(stock)
         if model.device.type == "cuda":
             contestants[f"{name}, CUDA graph"] = _graphed(stock, ids.to(model.device)), _read_bytes(stock)
     with TemporaryDirectory(prefix="samebits-") as folder:
         if "llama.cpp" in peers:
-            size = llama_cpp.write_gguf(path := Path(folder, "peer.gguf"), model.config, kind)
+            gguf_files.write_filler(path := Path(folder, "peer.gguf"), model.config, kind)
+            sizes = gguf_files.tensor_bytes(path)
+            size = sum(sizes.values()) - (0 if model.config.tie_word_embeddings else sizes["token_embd.weight"])
             peer = llama_cpp.LlamaCpp(path, prompt_tokens + NEW_TOKENS + 1)
             contestants[f"llama.cpp {kind}"] = partial(peer.run, ids[0].tolist(), NEW_TOKENS), size
-        # They alternate, so that a noisy moment falls on all alike. The first round warms up.
-        turns = [{name: measure() for name, (measure, _) in contestants.items()} for _ in range(rounds + 1)][1:]
+        medians = median_turns([measure for measure, _ in contestants.values()], rounds)
 
     for phase, (work, tokens) in enumerate((("prefill", prompt_tokens), ("decode", 1))):
         ours, *others = (
-            Timing(work, tokens, name, statistics.median(turn[name][phase] for turn in turns), size)
-            for name, (_, size) in contestants.items()
+            Timing(work, tokens, name, seconds[phase], size)
+            for (name, (_, size)), seconds in zip(contestants.items(), medians, strict=True)
         )
         yield with_speedup(ours, others)
         yield from others

@@ -30,6 +30,10 @@ def machine(device: torch.device) -> dict[str, Any]:
     }
 
 
+def describe(found: dict[str, Any]) -> str:
+    return "{processor}, {isa}, {threads} threads; memory reads at {memory_gigabytes_per_second} GB/s".format(**found)
+
+
 def _check_memory(settings: dict[str, Any], peers: set[str]) -> None:
     weights = sum(map(math.prod, architecture(parse_config(settings)).tensor_shapes().values()))
     needed = weights * (2 + 4 * ("transformers" in peers) + 2 * ("llama.cpp" in peers))

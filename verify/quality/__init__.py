@@ -1,5 +1,5 @@
 """How good a model is, and how close to stock transformers."""
 
-from .closeness import Agreement, agreement
+from ...convert.calibration.agreement import Agreement, agreement
 
 __all__ = ["Agreement", "agreement"]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...convert.calibration.agreement import agreement
 from ...convert.checkpoint.config import check_context
 from ...convert.hf import load_model
 from ...convert.hub import load_tokenizer
@@ -20,7 +21,7 @@ from ...sparse_ops.arithmetic import MAX_KEYS
 from ...sparse_ops.errors import about
 from ...sparse_ops.general import layers
 from ...sparse_ops.general.kernels import check_subnormals
-from .closeness import agreement, stock_model
+from .stock import stock_model
 
 ROWS = 64  # of logits at a time, which bounds the memory that a loss takes
 
@@ -49,7 +50,7 @@ def _perplexity(loss: float) -> float:
     return float(Decimal(loss).exp(Context(prec=40, traps=[])))
 
 
-def _windows(checkpoint: str | Path, config: Any, text: Path, context: int, windows: int | None) -> Tensor:
+def text_windows(checkpoint: str | Path, config: Any, text: Path, context: int, windows: int | None) -> Tensor:
     """[windows, context]. A shorter text is one window."""
     if context < 2:
         raise BadInput(f"the context is {context}; it must be at least 2")
@@ -81,7 +82,7 @@ def evaluate(
     """The text's tokens are cut into windows that do not overlap. Our own figures repeat bit for bit."""
     check_subnormals()
     model = load_model(checkpoint, device)
-    cut = _windows(checkpoint, model.config, Path(text), context, windows)
+    cut = text_windows(checkpoint, model.config, Path(text), context, windows)
     base = None if base_model is None else open_source(base_model)
     if base is not None:
         base.check_vocabulary(checkpoint, model.config.vocab_size)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import onnx
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...convert import SamebitsForCausalLM, load
 from ...convert.building import LayerReport
 from ...convert.checkpoint.artifacts import is_artifact
-from ...convert.checkpoint.storage import recorded_errors
+from ...convert.checkpoint.storage import recorded, stored_bytes
 from ...convert.hf.loading import layer_files
 from ...convert.onnx.export.files import MODEL
 from ...convert.onnx.importer.importing import read_model
@@ -19,20 +19,24 @@ from ...convert.pickles import read_pickle
 from ...convert.sources.factor_files import FactorFiles, find_factors, read_factors, short_name
 from ...convert.sources.published import InModel
 from ...convert.sources.weights import has_weights
+from ...convert.summary import Summary
 from ...sparse_ops import BadInput
 from ...sparse_ops.errors import about
 from ...sparse_ops.model.matrix import Matrix
 from ...sparse_ops.model.modules import Embedding, Weighted
 from ..hashes import get_hash
+from ..quality import Agreement
 
 
 def summarise_layers(model: nn.Module, checkpoint: Path) -> list[LayerReport]:
-    errors, rows = recorded_errors(checkpoint), []
+    errors, rows = recorded(checkpoint, "errors"), []
     seen: set[Matrix] = set()
     for name, x in model.named_modules():
         if isinstance(x, Weighted) and (matrices := x.matrices())[0] not in seen:  # a tied head is the embedding
             size = sum(one.nbytes for one in matrices) + sum(bias.nbytes for bias in x.buffers(recurse=False))
-            rows.append(LayerReport(name, x.m, x.n, getattr(x, "k", None), x.density, size, errors.get(name)))
+            rows.append(
+                LayerReport(name, x.m, x.n, getattr(x, "k", None), x.density, size, errors.get(name), matrices[0].bits)
+            )
             seen.update(matrices if isinstance(x, Embedding) else ())
     return rows
 
@@ -42,12 +46,13 @@ class Contents:
     facts: dict[str, str]
     layers: list[LayerReport]
     source: nn.Module | dict[str, FactorFiles] | onnx.ModelProto
+    summary: Summary | None = None  # of a whole model
 
     def patterns(self, name: str | None) -> tuple[str, dict[str, Tensor]]:
         """A layer's name and where its matrices are non-zero: by default, the first sparse layer's."""
         rows = [x for x in self.layers if (name in (x.name, short_name(x.name)) if name else x.k is not None)]
         if not rows:
-            raise BadInput(f"there is no layer {name}; names are as in the table" if name else "no layer is sparse")
+            raise BadInput(f"there is no layer {name}; --layers lists their names" if name else "no layer is sparse")
         if isinstance(self.source, dict):
             matrices = dict(zip("ab", read_factors(self.source[rows[0].name]).dense(), strict=True))
         else:
@@ -125,8 +130,12 @@ def inspect_path(path: Path) -> Contents:
     config = model.config
     facts = {
         "kind": f"checkpoint, format {config.format_version}, arithmetic {config.arithmetic_version}",
-        "model hash": get_hash(model),
         "shape": f"{config.num_hidden_layers} blocks, {config.hidden_size} wide, {config.vocab_size} tokens",
         "bits": " and ".join(map(str, sorted({x.bits for x in model.modules() if isinstance(x, Matrix)}))),
     }
-    return Contents(facts, summarise_layers(model, path), model)
+    layers, quality = summarise_layers(model, path), recorded(path, "quality")
+    is_whole = quality.keys() == {x.name for x in fields(Agreement)}
+    summary = Summary(
+        layers, stored_bytes(path), model.num_parameters(), get_hash(model), quality if is_whole else None
+    )
+    return Contents(facts, layers, model, summary)

@@ -2,19 +2,22 @@
 
 import inspect
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import onnx_ir
+import torch
 from onnx import FunctionProto, ModelProto, TensorProto, helper
 from torch import Tensor
 
 from ....sparse_ops import BadInput, arithmetic, use_backend
 from ....sparse_ops.batch import Batch
-from ....sparse_ops.formats.packed import Packed, row_chunks
+from ....sparse_ops.formats.low_bit import Int8
+from ....sparse_ops.formats.packed import Packed, padded, row_chunks
 from ...checkpoint.assemble import named_tensors
 from ...checkpoint.config import context_limit
+from ...digest import tensor_digest
 from ...hf import SamebitsForCausalLM
 from . import functions
 from .writer import Name, Writer
@@ -44,6 +47,14 @@ def _planes(matrix: Packed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return high, low, offsets
 
 
+def _bytes(matrix: Int8) -> onnx_ir.TensorProtocol:
+    """`integers + 128`, as [padded columns, rows]."""
+    plane = np.empty((padded(matrix.columns), matrix.rows), np.uint8)
+    for rows in row_chunks(matrix.rows, matrix.columns):
+        plane[:, rows] = (matrix.integers(rows) + 128).to("cpu", torch.uint8).T.contiguous().numpy()
+    return onnx_ir.tensor(plane)
+
+
 def _calling(name: str) -> Any:
     """An operation that is one call of a local function."""
     return lambda self, *inputs: self._call(getattr(functions, name), *inputs)
@@ -56,7 +67,7 @@ class Emitter:
         self.names = {tensor.data_ptr(): name for name, tensor in tensors.items()}
         self.initializers: Initializers = {}
         self.functions: dict[str, FunctionProto] = {}
-        self.quantised: dict[Name, list[Name]] = {}
+        self.quantised: dict[Any, list[Name]] = {}  # by input, and under the byte rule by column scales too
 
     def _call(self, function: Callable[..., Any], *inputs: Any) -> Any:
         name = function.__name__
@@ -70,14 +81,25 @@ class Emitter:
         self.initializers[name] = onnx_ir.tensor(tensor.detach().cpu().numpy())
         return Name(self.graph, name)
 
-    def _plane(self, matrix: Packed, name: str, index: int, run: slice) -> Name:
-        """A part of `_planes`, which is worked out only as it is written, so that no two matrices are held at once."""
-        name, is_bytes = self.names[matrix.scales.data_ptr()].removesuffix("scales") + name, index < 2
-        shape = onnx_ir.Shape([len(range(matrix.columns)[run]), matrix.rows] if is_bytes else [matrix.rows])
-        dtype = onnx_ir.DataType.UINT8 if is_bytes else onnx_ir.DataType.DOUBLE
-        lazy = onnx_ir.LazyTensor(lambda: onnx_ir.tensor(self._planes(matrix)[index][run]), dtype, shape, name=name)
-        self.initializers.setdefault(name, lazy)
+    def _lazy(self, matrix: Packed, name: str, make: Callable[[], Any], dtype: Any, shape: list[int]) -> Name:
+        """It is worked out only as it is written, so that no two matrices are held at once."""
+        name = self.names[matrix.scales.data_ptr()].removesuffix("scales") + name
+        self.initializers.setdefault(name, onnx_ir.LazyTensor(make, dtype, onnx_ir.Shape(shape), name=name))
         return Name(self.graph, name)
+
+    def _plane(self, matrix: Packed, name: str, index: int, run: slice) -> Name:
+        """A part of `_planes`."""
+        shape = [len(range(matrix.columns)[run]), matrix.rows] if index < 2 else [matrix.rows]
+        dtype = onnx_ir.DataType.UINT8 if index < 2 else onnx_ir.DataType.DOUBLE
+        return self._lazy(matrix, name, lambda: onnx_ir.tensor(self._planes(matrix)[index][run]), dtype, shape)
+
+    def _bytes(self, matrix: Int8) -> Name:
+        shape = [padded(matrix.columns), matrix.rows]
+        return self._lazy(matrix, "bytes", partial(_bytes, matrix), onnx_ir.DataType.UINT8, shape)
+
+    def _column_scales(self, matrix: Int8) -> Name:
+        scales = onnx_ir.tensor(matrix.column_scales.float().cpu().numpy())
+        return self._lazy(matrix, "column_scales", lambda: scales, scales.dtype, [matrix.columns])
 
     def _runs(self, matrix: Packed) -> list[tuple[Name, Name]]:
         """The two planes of each run of columns."""
@@ -85,11 +107,22 @@ class Emitter:
         return [(self._plane(matrix, f"high.{i}", 0, x), self._plane(matrix, f"low.{i}", 1, x)) for i, x in runs]
 
     def embed(self, ids: Name, matrix: Packed) -> Name:
+        if isinstance(matrix, Int8):
+            return self._call(functions.ByteEmbed, ids, self._bytes(matrix), matrix.scales, self._column_scales(matrix))
         parts = [self._call(functions.Embed, ids, *planes, matrix.scales) for planes in self._runs(matrix)]
         return parts[0] if len(parts) == 1 else self.graph.Concat(*parts, axis=-1)
 
     def linear(self, x: Name, matrix: Packed, bias: Tensor | None) -> Name:
-        if matrix.quantise_input is not Packed.quantise_input:
+        y = self._byte_product(x, matrix) if isinstance(matrix, Int8) else self._product(x, matrix)
+        return y if bias is None else y + self._tensor(bias)
+
+    def _byte_product(self, x: Name, matrix: Int8) -> Name:
+        if (key := (x, tensor_digest(matrix.column_scales))) not in self.quantised:
+            self.quantised[key] = self._call(functions.QuantiseBytes, x, self._column_scales(matrix))
+        return self._call(functions.ByteLinear, *self.quantised[key], self._bytes(matrix), matrix.scales)
+
+    def _product(self, x: Name, matrix: Packed) -> Name:
+        if type(matrix).quantise_input is not Packed.quantise_input:
             raise BadInput(f"an export has no function for the product of the format {type(matrix).__name__}")
         if x not in self.quantised:
             self.quantised[x] = self._call(functions.Quantise, x)
@@ -101,8 +134,7 @@ class Emitter:
             )
             product = self._call(functions.Product, part, *planes)
             sums = product if sums is None else sums + product
-        y = self._call(functions.Rescale, sums, offsets, matrix.scales, token_scale)
-        return y if bias is None else y + self._tensor(bias)
+        return self._call(functions.Rescale, sums, offsets, matrix.scales, token_scale)
 
     rms_norm, head_norm, rotary, rotate, gate, add = map(
         _calling, ("RMSNorm", "HeadNorm", "Rotary", "Rotate", "Gate", "Residual")

@@ -1,4 +1,4 @@
-"""arithmetic.py in standard ONNX operators. The capitalised ones become the model's local functions.
+"""arithmetic.py and byte_rule.py in standard ONNX operators. The capitalised ones become the model's local functions.
 
 ONNX Runtime rewrites graphs without regard to rounding. So nothing here is 1/x times y, a scalar multiplied into a
 MatMul, or two Casts in a row.
@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from ....sparse_ops import arithmetic as spec
+from ....sparse_ops import byte_rule
 from .writer import Name, Writer
 
 LAST = [-1]
@@ -86,6 +87,34 @@ def Embed(g: Writer, ids: Name, high: Name, low: Name, scales: Name) -> Name:
     upper, lower = (g.Gather(plane, ids, axis=1).to(np.float32) for plane in (high, low))
     integers = g.Transpose((upper - 128.0) * 256.0 + lower, perm=[1, 2, 0])
     return integers * g.Unsqueeze(g.Gather(scales, ids), LAST)
+
+
+def _hadamard(g: Writer, x: Name) -> Name:
+    """In float64, since a GPU may round the operands of a float32 product."""
+    runs = g.Reshape(x, [0, 0, -1, byte_rule.RUN]).to(np.float64)
+    signs = g.Identity(np.array(byte_rule.signs(), np.int8)).to(np.float64)
+    return g.Reshape(g.MatMul(runs, signs), [0, 0, -1]).to(np.float32)
+
+
+def QuantiseBytes(g: Writer, x: Name, column_scales: Name) -> tuple[Name, Name]:
+    """[batch, tokens, n] to `integers + 128`, padded to whole runs, and the scale."""
+    scaled = x * column_scales
+    gain = spec.PEAK / g.Max(g.ReduceMax(g.Abs(scaled), LAST), spec.PEAK_FLOOR)
+    padding = g.Concat([0] * 5, g.Mod(g.Neg(g.Shape(column_scales)), byte_rule.RUN), axis=0)
+    mixed = _hadamard(g, g.Pad(g.Round(scaled * gain), padding))
+    step = g.Max(g.ReduceMax(g.Abs(mixed), LAST), spec.PEAK) / byte_rule.LARGEST
+    return (g.Round(mixed / step) + 128.0).to(np.uint8), step / gain
+
+
+def ByteLinear(g: Writer, x: Name, token_scale: Name, weights: Name, row_scales: Name) -> Name:
+    """`weights` is `integers + 128`, as [padded columns, rows]."""
+    return (g.MatMulInteger(x, weights, PLANE_ZERO, PLANE_ZERO).to(np.float32) * row_scales) * token_scale
+
+
+def ByteEmbed(g: Writer, ids: Name, weights: Name, row_scales: Name, column_scales: Name) -> Name:
+    integers = g.Transpose(g.Gather(weights, ids, axis=1).to(np.float32) - 128.0, perm=[1, 2, 0])
+    mixed = g.Slice(_hadamard(g, integers), [0], g.Shape(column_scales), LAST)
+    return _flush(g, (mixed * g.Unsqueeze(g.Gather(row_scales, ids), LAST)) * column_scales)
 
 
 def RMSNorm(g: Writer, x: Name, weight: Name, eps: Name) -> Name:

@@ -44,7 +44,7 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "Heads": lambda x, head_dim: x.unflatten(2, (-1, int(head_dim))).transpose(1, 2),
     "Attend": _attend,
 }
-PARTS = ("Quantise", "Product")  # of a linear layer, which ends in a Rescale
+PARTS = ("Quantise", "Product", "QuantiseBytes")  # of a linear layer, which ends in a Rescale or a ByteLinear
 
 
 def is_our_export(model: ModelProto) -> bool:
@@ -116,8 +116,34 @@ class _Rebuilder:
             raise BadInput(f"'{offsets}' does not match its weights")
         return DenseLinear(matrix), quantise.input[:1]
 
+    def _byte_matrix(self, *names: str) -> Matrix:
+        if names not in self.matrices:
+            weights, scales, column_scales = map(self._tensor, names)
+            if weights.dtype != torch.uint8 or not torch.equal(column_scales.bfloat16().float(), column_scales):
+                raise BadInput("its weights are not bytes, or its column scales are not those of bfloat16")
+            values = (weights.T.contiguous() ^ 128).view(torch.int8)
+            stored = {"values": values, "scales": scales, "column_scales": column_scales.bfloat16()}
+            self.matrices[names] = Matrix(formats.checked(column_scales.numel(), stored))
+        return self.matrices[names]
+
+    def byte_linear(self, product: NodeProto) -> tuple[Any, list[str]]:
+        if (quantise := self._maker(product.input[0], "QuantiseBytes")).output != product.input[:2]:
+            raise BadInput("its product and its scale come from different vectors")
+        return DenseLinear(self._byte_matrix(*product.input[2:], quantise.input[1])), quantise.input[:1]
+
+    def byte_embedding(self, embed: NodeProto) -> tuple[Any, list[str]]:
+        return Embedding(self._byte_matrix(*embed.input[1:])), embed.input[:1]
+
     def embedding(self, embed: NodeProto) -> tuple[Any, list[str]]:
         return Embedding(self._matrix(embed.input[1:3], embed.input[3], False)), embed.input[:1]
+
+
+LAYERS = {
+    "Rescale": _Rebuilder.linear,
+    "Embed": _Rebuilder.embedding,
+    "ByteLinear": _Rebuilder.byte_linear,
+    "ByteEmbed": _Rebuilder.byte_embedding,
+}
 
 
 def recognised_nodes(model: ModelProto, reader: Reader) -> list[Node]:
@@ -135,8 +161,8 @@ def recognised_nodes(model: ModelProto, reader: Reader) -> list[Node]:
                 node = reader.node(proto)
             elif op in OPERATIONS:
                 node = Node(name, op, OPERATIONS[op], proto.input, proto.output, {})
-            elif op in ("Rescale", "Embed"):
-                module, inputs = (rebuilder.embedding if op == "Embed" else rebuilder.linear)(proto)
+            elif op in LAYERS:
+                module, inputs = LAYERS[op](rebuilder, proto)
                 node = Node(name, op, module, inputs, proto.output, {})
             else:
                 raise BadInput("it is used outside a linear layer")

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ...batch import Batch
 from ...errors import BadInput
+from ...formats.low_bit import Int8
 from ...formats.packed import Packed
 from ...formats.sparse import Sparse16
-from . import elementwise, rows, tiles, vectors
+from . import elementwise, low_bit, rows, tiles, vectors
 from .attention import DeviceSlots, device_table
 from .launch import INTERPRETED
 
@@ -50,12 +51,16 @@ class Triton:
         self._used.update(kernels)
 
     def embed(self, ids: Tensor, matrix: Packed) -> Tensor:
-        return elementwise.embed(_operands(ids, matrix.scales)[0], matrix)
+        ids = _operands(ids, matrix.scales)[0]
+        return low_bit.embed(ids, matrix) if isinstance(matrix, Int8) else elementwise.embed(ids, matrix)
 
     def linear(self, x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
         x, _, *biases = _operands(x, matrix.scales, *([] if bias is None else [bias]))
         _expect(x.shape[-1] == matrix.columns and all(b.shape == (matrix.rows,) for b in biases), "linear", x, *biases)
         flat, bias = x.view(-1, matrix.columns), biases[0] if biases else None
+        if isinstance(matrix, Int8):
+            self.note("byte tiles")
+            return low_bit.product(flat, matrix, bias).view(*x.shape[:-1], matrix.rows)
         runs = matrix.runs if isinstance(matrix, Sparse16) else None
         few = 0 < len(flat) <= FEW_TOKENS
         self.note(f"{'sparse' if runs else 'dense'} {'rows' if few else 'tiles'}")

@@ -55,7 +55,7 @@ def _quantise(
             high, low = digits(rounded)
             tl.store(integers + 2 * token * width + columns, high, columns < width)
             tl.store(integers + (2 * token + 1) * width + columns, low, columns < width)
-            total += rounded
+            total += rounded.to(tl.int16)  # a NaN leaves junk, whose sum Triton 3.6 cannot interpret
     tl.store(scales + token, scale)
     if totals is not None:
         tl.store(totals + token, tl.sum(total))

@@ -58,6 +58,10 @@ def as_operand(x: Value, dtype: torch.dtype = torch.float32) -> Value:
     return x.to(dtype).contiguous()
 
 
+def _sizes(m: Packed) -> tuple[int, ...]:
+    return m.rows, m.columns, m.TAG, m.bits
+
+
 def _matrix_operands(m: Packed) -> list[Any]:
     values = Padded(with_slack(m.values, m.columns), *slack(m.columns))
     return [as_operand(m.scales), values, *(m.tensors[name].contiguous() for name in m.OPERANDS)]
@@ -71,11 +75,11 @@ class Assembler(ABC):
         """Issues an instruction whose operands are x, a new output with `width` floats a token, and `others`."""
 
     def embed(self, ids: Value, matrix: Packed) -> Value:
-        sizes, others = (matrix.rows, matrix.columns, matrix.TAG), [None, *_matrix_operands(matrix)]
+        sizes, others = _sizes(matrix), [None, *_matrix_operands(matrix)]
         return self.emit(Op.EMBED, sizes, as_operand(ids, torch.int64), matrix.columns, others)
 
     def linear(self, x: Value, matrix: Packed, bias: Tensor | None) -> Value:
-        sizes, others = (matrix.rows, matrix.columns, matrix.TAG), [as_operand(bias), *_matrix_operands(matrix)]
+        sizes, others = _sizes(matrix), [as_operand(bias), *_matrix_operands(matrix)]
         return self.emit(Op.LINEAR, sizes, as_operand(x), matrix.rows, others)
 
     def rotary(self, positions: Value, frequencies: Tensor, amplitude: Tensor) -> Value:

@@ -14,7 +14,14 @@ from . import _core  # type: ignore[attr-defined]
 from .assembler import Assembler, Op, as_operand, buffer, lone_instruction
 
 Shape = tuple[int, int, int, int]  # as in csrc/program.h
-PRODUCT_KERNELS = ("sparse rows", "sparse tiles", "dense rows", "dense tiles")  # `Used` in program.h
+PRODUCT_KERNELS = (
+    "sparse rows",
+    "sparse tiles",
+    "dense rows",
+    "dense tiles",
+    "byte rows",
+    "byte panels",
+)  # `Used` in program.h
 
 
 def instruction_sets() -> list[str]:

@@ -14,11 +14,17 @@ Matrix check_matrix(const Operands& in) {
     m.format = Format(in.size(2, FORMAT_COUNT - 1, "format", 0));
     m.words = ceil_div(m.columns, WORD);
     m.scales = in.array<float>(3, 1, m.rows, "row scales");
-    if (m.narrow()) m.values = in.array<int8_t>(4, 1, WORD, "values") + WORD;
-    else m.values = in.array<int16_t>(4, 1, WORD, "values") + WORD;
-    m.count = in.buffer(4, "values").bytes / (m.narrow() ? 1 : 2) - (m.words + 2) * WORD;
-    require(m.sparse() ? m.count >= 0 : m.count == m.rows * m.columns, "values");
+    m.bits = m.format == CODED ? in.size(3, 6, "width of a code", 2) : m.narrow() || m.format == INT_8 ? 8 : 16;
+    if (m.bits == 16) m.values = in.array<int16_t>(4, 1, WORD, "values") + WORD;
+    else m.values = in.array<int8_t>(4, 1, WORD, "values") + WORD;
+    m.count = in.buffer(4, "values").bytes / m.value_bytes() - (m.words + 2) * WORD;
+    require(m.sparse() ? m.count >= 0 : m.count == m.rows * (m.byte_rule() ? m.words * 8 * m.bits : m.columns), "values");
     int next = 5;
+    if (m.byte_rule()) m.column_scales = in.array<uint16_t>(next++, 1, m.columns, "column scales");
+    if (m.format == CODED) {
+        m.tables = in.array<uint8_t>(next++, 1, m.rows * m.words, "tables");
+        m.levels = in.array<int8_t>(next, 1, 256 * WORD, "levels");
+    }
     if (m.narrow()) m.multipliers = in.array<uint8_t>(next++, 1, m.rows * m.words * (WORD / GROUP), "multipliers");
     if (m.sparse()) {
         m.mask = in.array<uint8_t>(next++, 1, m.rows * m.words * 8, "mask");

@@ -8,11 +8,9 @@ namespace {
 
 constexpr Index TASK_BYTES = 32 << 10;
 
-Index value_bytes(const Matrix& m) { return m.narrow() ? 1 : 2; }
-
 Index rows_a_task(const Step& s, int threads) {
     const Matrix& m = s.matrix;
-    const Index tasks = s.layout == Layout::ROWS ? m.count * value_bytes(m) / TASK_BYTES + 1 : ceil_div(m.rows, TILE_ROWS);
+    const Index tasks = s.layout == Layout::ROWS ? m.count * m.value_bytes() / TASK_BYTES + 1 : ceil_div(m.rows, TILE_ROWS);
     return round_up(ceil_div(m.rows, round_up(tasks, threads)), 16);
 }
 
@@ -23,9 +21,11 @@ public:
         if (row >= m.rows) return;
         if (m.sparse()) mask = m.mask + row * m.words * 8;
         __builtin_prefetch(m.scales + row);
-        const Index start = m.sparse() ? std::min<size_t>(m.row_offsets[row], m.count) : row * m.columns;
-        values = static_cast<const char*>(m.values) + start * value_bytes(m);
-        end = values + std::min<Index>((m.count - start) * value_bytes(m), 128 << 10);
+        if (m.tables)
+            for (Index at = 0; at < 1024; at += 64) __builtin_prefetch(m.tables + row * m.words + at);
+        const Index start = m.sparse() ? std::min<size_t>(m.row_offsets[row], m.count) : row * (m.count / m.rows);
+        values = static_cast<const char*>(m.values) + start * m.value_bytes();
+        end = values + std::min<Index>((m.count - start) * m.value_bytes(), 128 << 10);
         for (int i = 0; i < 16; i++) (*this)();
     }
 
@@ -44,16 +44,12 @@ private:
 // Every thread quantises for itself: for a few tokens that is cheaper than a barrier.
 void by_rows(const Step& s, const Worker& w, Index tokens) {
     const Matrix& m = s.matrix;
-    const Index width = m.words * WORD, step = rows_a_task(s, w.team.size);
+    const Index width = m.words * WORD;
     int16_t* x = reinterpret_cast<int16_t*>(w.own);
     float* scales = reinterpret_cast<float*>(x + tokens * width);
     if (!s.input_is_ready) w.kernels.pack_rows(s.x, tokens, m.columns, x, scales);
     const Product product{m, s.other, tokens, s.layout, x, scales, s.y};
-    Index following = -1;
-    w.team.share(ceil_div(m.rows, step), [&](Index task) {
-        if (std::exchange(following, task + 1) != task) Prefetcher(m, task * step);
-        w.kernels.row_product(product, task * step, std::min(m.rows, (task + 1) * step));
-    });
+    share_rows(s, w, [&](Index first, Index last) { w.kernels.row_product(product, first, last); });
 }
 
 void by_tiles(const Step& s, const Worker& w, Index tokens) {
@@ -86,17 +82,28 @@ Scratch plan_linear(Step& s, const Step* previous, const Kernels& kernels, Index
     const float density = float(m.count) / float(m.rows * m.columns);
     if (tokens < kernels.tile_overhead + kernels.tile_slope * density) s.layout = Layout::ROWS;
     else s.layout = m.sparse() ? Layout::COLUMNS : Layout::PAIRS;
-    s.input_is_ready = !s.starts_stage && previous && previous->op == LINEAR && previous->x == s.x &&
-                       previous->matrix.columns == m.columns && previous->layout == s.layout;
+    s.input_is_ready = s.follows(previous) && !previous->matrix.byte_rule() && previous->layout == s.layout;
     const Index token_bytes = m.words * WORD * 2 + 4;
     if (s.layout == Layout::ROWS) return {tokens * token_bytes, 0};
     return {std::max(TILE_SCRATCH, 32 * (token_bytes + 64)), round_up(tokens, kernels.tile_tokens) * token_bytes};
 }
 
+void share_rows(const Step& s, const Worker& w, const std::function<void(Index, Index)>& product) {
+    const Index rows = s.matrix.rows, step = rows_a_task(s, w.team.size);
+    Index following = -1;
+    w.team.share(ceil_div(rows, step), [&](Index task) {
+        if (std::exchange(following, task + 1) != task) Prefetcher(s.matrix, task * step);
+        product(task * step, std::min(rows, (task + 1) * step));
+    });
+}
+
 // Weights do not depend on the stage before, so memory need not stand idle at a barrier.
 void wait_for_linear(const Step& s, const Worker& w) {
-    const Index step = rows_a_task(s, w.team.size);
-    w.team.wait(Prefetcher(s.matrix, step * w.team.first_task(ceil_div(s.matrix.rows, step), w.team.rank)));
+    const Matrix& m = s.matrix;
+    if (m.byte_rule())
+        for (Index at = 0; at < m.columns; at += 32) __builtin_prefetch(m.column_scales + at);
+    const Index step = s.layout == Layout::PANELS ? w.kernels.panel_rows : rows_a_task(s, w.team.size);
+    w.team.wait(Prefetcher(m, step * w.team.first_task(ceil_div(m.rows, step), w.team.rank)));
 }
 
 void linear(const Step& s, const Worker& w) {
@@ -107,6 +114,7 @@ void embed(const Step& s, const Worker& w) {
     const Matrix& m = s.matrix;
     w.team.share_items(w.shape.tokens, [&](Index t) {
         const Index row = std::min<size_t>(s.ids[t], m.rows - 1), first = row * m.columns;
+        if (m.byte_rule()) return w.kernels.restore_row(m, row, s.y + t * m.columns);
         for (Index i = 0; i < m.columns; i++) {
             int value = m.narrow() ? static_cast<const int8_t*>(m.values)[first + i] *
                                          m.multipliers[(row * m.words * WORD + i) / GROUP]

@@ -8,11 +8,11 @@ from samebits.convert import convert, load
 from samebits.convert.compress import Settings, compress
 from samebits.convert.compress.factorise import OURS, PUBLISHED, factorise
 from samebits.convert.compress.fitting import Fitter
-from samebits.convert.compress.floats import largest
 from samebits.convert.compress.plan import share_density
+from samebits.convert.compress.selection import largest
 from samebits.sparse_ops import BadInput, DenseLinear, SparsifiedLinear, seeded
 from samebits.verify import get_hash
-from samebits.verify.quality.closeness import agreement
+from samebits.verify.quality import agreement
 
 QUICK = {"samples": 16, "context": 64}
 OPTIONS = ["--samples", 16, "--context", 64]

@@ -7,8 +7,8 @@ from helpers import assert_same, onnx_logits, relative_error
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from samebits.convert import convert, export_onnx, load, patch_model
+from samebits.convert.calibration.blocks import FloatModel
 from samebits.convert.compress import Settings, compress
-from samebits.convert.compress.blocks import FloatModel
 from samebits.convert.sources import open_source
 from samebits.sparse_ops import BadInput, SparsifiedLinear, seeded, stable_randn
 from samebits.verify import get_hash, verify_checkpoint

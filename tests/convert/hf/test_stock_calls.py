@@ -7,7 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from helpers import assert_same, edit_json, tiny
+from packaging.version import Version
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, Cache, DynamicCache, GenerationConfig, StaticCache
 
@@ -108,6 +110,8 @@ ANSWERED = {
 
 @pytest.mark.parametrize("name", ANSWERED)
 def test_the_same_answer(llama, ours, name):
+    if name in ("some states", "any logits") and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("stock transformers has no such call yet")
     assert_agree(ANSWERED[name](ours), ANSWERED[name](copy.deepcopy(llama.stock)))
 
 

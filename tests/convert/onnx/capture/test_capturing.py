@@ -102,12 +102,15 @@ def test_an_arrangement_that_the_module_ignores_may_change():
         ours({"a": {0: x}, "b": x})
 
 
+trains_batch_norms = pytest.mark.skipif(torch.__version__ < "2.13", reason="its export is wrong there, and is refused")
+
+
 @pytest.mark.parametrize(
     ("layer", "training", "may_switch"),
     [
         (nn.Dropout(), False, False),
         (nn.Dropout(), True, True),
-        (nn.BatchNorm1d(4), True, False),
+        pytest.param(nn.BatchNorm1d(4), True, False, marks=trains_batch_norms),
         (nn.Tanh(), False, True),
     ],
 )
@@ -125,6 +128,7 @@ def test_the_mode_changes_only_where_the_graph_follows(layer, training, may_swit
             ours(x)
 
 
+@trains_batch_norms
 def test_a_batch_norm_in_training_mode_takes_the_batchs_statistics():
     stock, x = nn.Sequential(nn.BatchNorm1d(4), nn.Tanh(), nn.BatchNorm1d(4, affine=False)), stable_randn((5, 4), 0) + 3
     with pytest.warns(UserWarning, match="training mode"):

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from samebits.convert.compress.floats import nth_smallest
+from samebits.convert.compress.selection import nth_smallest
 from samebits.verify.bench.timing import clock
 
 WAYS = {

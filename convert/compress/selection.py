@@ -1,17 +1,8 @@
-"""The two primitives that factorising spends its time in."""
+"""Finds the largest entries without sorting, which is where factorising would spend its time."""
 
 import numpy as np
 import torch
 from torch import Tensor
-
-
-def product(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` of two matrices. As a 1×1 convolution it runs on oneDNN, where `matmul` would run on MKL,
-    which leaves the wide vectors of AMD's processors unused."""
-    if not x.is_cpu:
-        return x @ weight.T
-    image = x.contiguous()[None, None].permute(0, 3, 1, 2)
-    return torch.conv2d(image, weight.contiguous()[:, :, None, None]).permute(0, 2, 3, 1)[0, 0]
 
 
 def nth_smallest(x: Tensor, n: int) -> Tensor:

@@ -2,7 +2,7 @@ import pytest
 import torch
 from triton_backend import needs_gpu
 
-from samebits.convert.compress.floats import largest, nth_smallest
+from samebits.convert.compress.selection import largest, nth_smallest
 from samebits.sparse_ops import seeded
 
 TIED = (seeded.uniform((300, 200), 0) * 500).round()

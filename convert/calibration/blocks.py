@@ -3,17 +3,35 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...sparse_ops.model.architecture import EMBEDDING, HEAD
 from ..checkpoint.config import stock_config
-from ..sources.base import EMBEDDING, HEAD, BaseModel
+from ..sources.base import BaseModel
 from ..sources.stock import stock_skeleton
 from .floats import product
 
 BATCH_TOKENS = 2048
+# Layers that share an input, each with the point (see `watching`) at which it should match the dense model.
+# Those that write to the residual stream are matched after the addition, so they also undo the error already in it.
+STAGES = (
+    {name: name for name in ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")},
+    {"self_attn.o_proj": ">post_attention_layernorm"},
+    {name: name for name in ("mlp.gate_proj", "mlp.up_proj")},
+    {"mlp.down_proj": ""},
+)
+
+
+@dataclass
+class Streams:
+    """This rank's calibration batches at a block's input, in the fitted model and in the dense one."""
+
+    ours: list[Tensor]
+    dense: list[Tensor]  # empty for a method that has no use for them
 
 
 class FloatLinear(nn.Linear):
@@ -36,9 +54,14 @@ class FloatModel:
     def _weight(self, name: str, *shape: int) -> Tensor:
         return self.base.weight(name, *shape).to(self.device, torch.float32)
 
+    def table(self, name: str) -> Tensor:
+        """The embedding's weight, or the head's."""
+        name = EMBEDDING if self.config.tie_word_embeddings else name
+        return self._weight(f"{name}.weight", self.config.vocab_size, self.config.hidden_size)
+
     def embed(self, ids: Tensor) -> list[Tensor]:
         """In batches."""
-        table = self.base.weight(EMBEDDING, self.config.vocab_size, self.config.hidden_size)
+        table = self.base.weight(f"{EMBEDDING}.weight", self.config.vocab_size, self.config.hidden_size)
         return [table[batch].to(self.device, torch.float32) for batch in batches(ids)]
 
     def block(self, index: int) -> nn.Module:
@@ -51,18 +74,24 @@ class FloatModel:
                 module.__class__ = FloatLinear
         return block.requires_grad_(False).eval()
 
-    def head(self) -> nn.Module:
+    def head(self) -> nn.Sequential:
         """The last norm and `lm_head`."""
         vocabulary, width = self.config.vocab_size, self.config.hidden_size
         norm, linear = copy.deepcopy(self.skeleton.norm), FloatLinear(width, vocabulary, False, "meta")
         norm.weight = nn.Parameter(self._weight("model.norm.weight", width))
-        linear.weight = nn.Parameter(
-            self._weight(EMBEDDING if self.config.tie_word_embeddings else HEAD, vocabulary, width)
-        )
+        linear.weight = nn.Parameter(self.table(HEAD))
         return nn.Sequential(norm, linear).requires_grad_(False)
 
     def run(self, block: nn.Module, x: Tensor) -> Tensor:
         return block(x, position_embeddings=self.rotary(x, torch.arange(x.shape[1], device=self.device)[None]))
+
+    def hidden(self, ids: Tensor) -> list[Tensor]:
+        """What `head` takes, in batches."""
+        stream = self.embed(ids)
+        for index in range(self.config.num_hidden_layers):
+            block = self.block(index)
+            stream = [self.run(block, x) for x in stream]
+        return stream
 
     def tap(self, block: nn.Module, x: Tensor, points: Sequence[str]) -> list[Tensor]:
         """Runs the block only as far as `points`, and gives the values there as [tokens, width]."""

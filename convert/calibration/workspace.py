@@ -1,4 +1,4 @@
-"""The folder in which a compression or a fine-tuning keeps what it has finished, so that a killed run can go on."""
+"""The folder in which a long run keeps what it has finished, so that a killed run can go on."""
 
 import os
 import shutil
@@ -11,23 +11,21 @@ from typing import Any
 
 from ...sparse_ops import BadInput
 from ..pickles import read_pickle, write_pickle
-from ..sources.factor_files import read_factors, write_factors
 from ..staging.claims import claim
 from ..staging.inputs import is_input
 from ..staging.kinds import CHECKPOINT
 from ..staging.outputs import remove_output, reserved
 from ..staging.switching import INNER, sync
-from .fitting import Factors
 
 JOB, LAST_GOOD = "job.pt", "last-good"
 # The job goes last, so that half of a run's pieces are never taken for another's.
-PIECES = ("tokens.pt", "moments.pt", "state.pt", "factors", JOB)
+PIECES = ("tokens.pt", "moments.pt", "state.pt", "factors", "layers", JOB)
 
 
 class Workspace:
     def __init__(self, output: str | Path) -> None:
         self.folder = Path(f"{os.path.realpath(os.path.expanduser(output))}.partial")
-        self.factors, self.scratch = self.folder / "factors", self.folder / INNER
+        self.scratch = self.folder / INNER
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -53,7 +51,10 @@ class Workspace:
         self.kept(JOB, lambda: job)
 
     @contextmanager
-    def _piece(self, path: Path) -> Iterator[Path]:
+    def piece(self, name: str) -> Iterator[Path]:
+        """A path to write, which appears under `name` only once it is whole."""
+        assert Path(name).parts[0] in PIECES
+        path = self.folder / name
         (staged := self.scratch / "piece").mkdir(exist_ok=True)
         yield staged / path.name
         sync(staged)
@@ -64,25 +65,13 @@ class Workspace:
         return read_pickle(self.folder / name) if (self.folder / name).exists() else None
 
     def save(self, name: str, value: Any) -> None:
-        assert name in PIECES
-        with self._piece(self.folder / name) as path:
+        with self.piece(name) as path:
             write_pickle(path, value)
 
     def kept(self, name: str, compute: Callable[[], Any]) -> Any:
         if self.saved(name) is None:
             self.save(name, compute())
         return self.saved(name)
-
-    def has_block(self, index: int) -> bool:
-        return (self.factors / str(index)).exists()
-
-    def read_block(self, index: int, shapes: dict[str, tuple[int, int]]) -> Factors:
-        return {name: read_factors(self.factors / str(index) / name, *shape).dense() for name, shape in shapes.items()}
-
-    def write_block(self, index: int, factors: Factors) -> None:
-        with self._piece(self.factors / str(index)) as folder:
-            for name, (a, b) in factors.items():
-                write_factors(folder / name, a, b)
 
     def last_good(self) -> Path:
         """Where to leave the last sound model of a run that diverges. It may have started from an earlier one."""

@@ -1,31 +1,12 @@
-"""How close the exact model is to stock float32 transformers, which runs in ordinary floating point."""
+"""A base model in stock float32 transformers, which runs in ordinary floating point."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from ...convert.sources.base import HEAD, BaseModel
 from ...convert.sources.stock import runnable
-
-
-@dataclass(frozen=True)
-class Agreement:
-    tokens: int
-    mean_kl: float  # in nats, of ours from stock
-    top1_agreement: float
-
-
-def agreement(ours: Tensor, stock: Tensor) -> Agreement:
-    """From logits [..., vocabulary]."""
-    ours, stock = ours.flatten(0, -2), stock.flatten(0, -2)
-    total = 0.0
-    for our_part, stock_part in zip(ours.split(64), stock.split(64), strict=True):
-        q, p = our_part.double().log_softmax(1), stock_part.double().log_softmax(1)
-        total += float((p.exp() * (p - q)).sum())
-    return Agreement(len(ours), total / len(ours), float((ours.argmax(1) == stock.argmax(1)).double().mean()))
 
 
 @torch.no_grad()

@@ -1,0 +1,138 @@
+"""Fits layers to the calibration text in the order in which they run, each making up for the errors before it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ...sparse_ops import BadInput, DenseLinear, formats
+from ...sparse_ops.byte_rule import RUN, hadamard
+from ...sparse_ops.formats.packed import Packed, Tensors
+from ...sparse_ops.model.architecture import EMBEDDING, HEAD
+from ...sparse_ops.model.matrix import Matrix
+from ..calibration.blocks import STAGES, Streams, batches, watching
+from ..calibration.floats import add_gram, product
+from ..calibration.job import Job
+from ..sources.factor_files import short_name
+from .rounding import round_rows
+from .transform import cholesky, column_scales, mixed_moments, mixed_weights
+from .weighing import Weighing
+
+AIM = 0.7  # of the correction towards the dense model's outputs; all of it would fit the noise of so few tokens
+POWER = 0.5
+ROWS = 4096  # that are rounded at once
+
+Fitted = dict[str, Tensors]  # each layer's stored tensors
+
+
+def packed(stored: Tensors) -> Packed:
+    return formats.checked(len(stored["column_scales"]), stored)
+
+
+def install(block: nn.Module, fitted: Fitted) -> None:
+    """On a CPU the exact kernels are also the fastest way to run it."""
+    for name, stored in fitted.items():
+        layer = block.get_submodule(name)
+        if layer.weight.is_cpu:
+            block.set_submodule(name, DenseLinear(Matrix(packed(stored)), layer.bias))  # type: ignore[arg-type]
+        else:
+            layer.get_parameter("weight").data = packed(stored).stored_on(layer.weight.device).floats()  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Fitter:
+    job: Job
+    weighing: Weighing
+    bits: Mapping[str, int]
+
+    def _token_weights(self, names: Iterable[str]) -> Iterable[Tensor]:
+        """For each of this rank's batches, [tokens, 1]: the root of each token's weight in these layers."""
+        weights = sum(self.weighing["token_weights"][name] * 4.0 ** -self.bits[name] for name in names)
+        assert isinstance(weights, Tensor)
+        roots = (weights / weights.mean().clamp(min=1e-35) + 1e-6) ** (POWER / 2)
+        return (x.reshape(-1, 1).to(self.job.model.device) for x in batches(roots[self.job.own]))
+
+    def _gather(self, names: list[str], n: int, pairs: Iterable[Sequence[Tensor]], m: int) -> tuple[Tensor, Tensor]:
+        """From each batch's inputs [tokens, n] and shortfalls [tokens, m], the weighted sums of their products."""
+        moments, drift = (torch.zeros(rows, n, device=self.job.model.device) for rows in (n, m))
+        for (x, shortfall), roots in zip(pairs, self._token_weights(names), strict=True):
+            x = (x * roots).T.contiguous()
+            add_gram(moments, x)
+            drift += product((shortfall * roots).T, x)
+        return self.job.ranks.add_up(moments), self.job.ranks.add_up(drift)
+
+    def _round(self, weights: dict[str, Tensor], moments: Tensor, drifts: Mapping[str, Tensor]) -> Fitted:
+        """Layers that have one input. They share their column scales, so that a kernel transforms it once."""
+        ranks = self.job.ranks
+        if not all(x.isfinite().all() for x in (moments, *drifts.values())):
+            raise BadInput(f"{short_name(next(iter(weights)))}: its calibration inputs are not finite")
+        squares = sum(x.square().mean(0) / x.square().mean().clamp(min=1e-30) for x in weights.values())
+        scales = ranks.from_first(column_scales(squares, moments.diagonal()).cpu).to(moments.device)  # type: ignore[arg-type]
+        moments = mixed_moments(moments, scales)
+        runs = moments.diagonal().view(-1, RUN).sum(1).argsort()  # the heaviest is rounded first, with most to lean on
+        order = (runs[:, None] * RUN + torch.arange(RUN, device=runs.device)).flatten()
+        moments = moments[order[:, None], order]
+        factor, fitted = cholesky(moments), {}
+        del moments
+
+        def round_some(name: str, rows: Tensor) -> Tensors:
+            target = mixed_weights(weights[name][rows], scales)[:, order]
+            if name in drifts:
+                drift = hadamard(drifts[name][rows] * scales.float())[:, order]
+                target.add_(torch.cholesky_solve(drift.T, factor).T, alpha=AIM)
+            stored = round_rows(target, factor, self.bits[name])
+            return {part: (x if x.ndim == 1 else x[:, runs.argsort()]).cpu() for part, x in stored.items()}
+
+        for name, weight in weights.items():
+            own = torch.arange(len(weight), device=weight.device).tensor_split(ranks.size)[ranks.rank]
+            parts = [round_some(name, rows) for rows in own.split(ROWS) if len(rows)]
+            parts = [part for some in ranks.from_each(parts.copy) for part in some]
+            fitted[name] = {key: torch.cat([x[key] for x in parts]) for key in parts[0]} | {
+                "column_scales": scales.cpu()
+            }
+            if self.bits[name] == 8:
+                fitted[name]["values"] = fitted[name]["values"].flatten(1)
+        return fitted
+
+    def _fit_inputs(self, weights: dict[str, Tensor], pairs: Iterable[Sequence[Tensor]]) -> Fitted:
+        """From each batch's inputs, ours and the dense model's."""
+        n = next(iter(weights.values())).shape[1]
+        moments, drift = self._gather(list(weights), n, ((x, dense - x) for x, dense in pairs), n)
+        return self._round(weights, moments, {name: product(x, drift.T) for name, x in weights.items()})
+
+    def embedding(self) -> Fitted:
+        model = self.job.model
+        return self._round(
+            {EMBEDDING: model.table(EMBEDDING)}, self.weighing["table_moments"].to(model.device, copy=True), {}
+        )
+
+    def head(self, streams: Streams) -> Fitted:
+        norm, linear = self.job.model.head()
+        pairs = ([norm(x).flatten(0, 1) for x in pair] for pair in zip(streams.ours, streams.dense, strict=True))
+        return self._fit_inputs({HEAD: linear.weight}, pairs)  # type: ignore[dict-item]
+
+    def block(self, index: int, block: nn.Module, streams: Streams) -> tuple[Fitted, list[Tensor]]:
+        """Leaves the fitted layers in `block`. It also gives the dense block's outputs."""
+        model, prefix, fitted = self.job.model, f"model.layers.{index}.", Fitted()
+        # Layers that write to the residual stream are matched there. The others are matched by their input.
+        goals = [point if point != name else f">{name}" for name, point in (next(iter(x.items())) for x in STAGES)]
+        dense = []
+        for x in streams.dense:
+            with watching(block, goals) as seen:
+                model.run(block, x)
+            dense.append(seen)
+        for stage, goal in zip(STAGES, goals, strict=True):
+            weights: dict[str, Tensor] = {prefix + name: block.get_parameter(f"{name}.weight") for name in stage}
+            source = f">{next(iter(stage))}"
+            taps = zip((model.tap(block, x, [source, goal]) for x in streams.ours), dense, strict=True)
+            if goal == source:
+                found = self._fit_inputs(weights, ((x, seen.pop(goal).flatten(0, 1)) for (x, _), seen in taps))
+            else:
+                ((name, weight),) = weights.items()
+                pairs = ((x, seen[goal].flatten(0, 1) - got) for (x, got), seen in taps)
+                moments, drift = self._gather([name], weight.shape[1], pairs, len(weight))
+                found = self._round(weights, moments, {name: drift})
+            install(block, {name.removeprefix(prefix): x for name, x in found.items()})
+            fitted |= found
+        return fitted, [seen[""] for seen in dense]

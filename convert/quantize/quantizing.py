@@ -1,0 +1,99 @@
+"""A whole quantisation: weigh the layers, share the bits, fit block by block, and write the checkpoint."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ...sparse_ops import BadInput
+from ...sparse_ops.formats import Packed
+from ...sparse_ops.model.architecture import EMBEDDING, HEAD
+from ..building import Progress
+from ..calibration.blocks import Streams, batches
+from ..calibration.job import Job, Phases, calibrated_job
+from ..calibration.tokens import check_amount
+from ..sources import open_source
+from ..staging.kinds import CHECKPOINT
+from ..summary import Summary
+from .budget import share_bits, spare_bytes
+from .fitting import Fitted, Fitter, install, packed
+from .weighing import weigh
+
+LEAST_BITS, MOST_BITS = 2.5, 8.1
+
+
+@dataclass(frozen=True)
+class Settings:
+    bits: float = 4.5  # the weight files' bits over the model's parameters, at most
+    samples: int = 32
+    context: int = 512  # tokens in a sample
+    seed: int = 0  # of the text that the model writes for itself
+
+    def __post_init__(self) -> None:
+        if not LEAST_BITS <= self.bits <= MOST_BITS:
+            raise BadInput(f"bits is {self.bits}; it must be from {LEAST_BITS} to {MOST_BITS}")
+        check_amount(self)
+
+
+def _piece(name: str) -> str:
+    """The workspace's file for a layer: one for each block, and one for each table."""
+    return f"layers/{'.'.join(name.split('.')[:3])}.pt"
+
+
+def _keep(job: Job, fitted: Fitted) -> Fitted:
+    job.ranks.from_first(partial(job.work.save, _piece(next(iter(fitted))), fitted))
+    return fitted
+
+
+def _fit(job: Job, fitter: Fitter) -> None:
+    model, layout = job.model, job.model.base.architecture
+    saved: Callable[[str], Fitted | None] = lambda name: job.ranks.from_first(partial(job.work.saved, _piece(name)))  # noqa: E731
+    done = job.ranks.from_first(lambda: len(list(job.work.folder.glob(_piece("model.layers.*")))))
+    job.phases(phase := job.resumed("quantizing", done), 0)
+
+    table, ids = packed((saved(EMBEDDING) or _keep(job, fitter.embedding()))[EMBEDDING]), job.ids[job.own]
+    streams = Streams([table.floats(x).to(model.device) for x in batches(ids)], model.embed(ids))
+    del table
+    for index in range(len(layout.blocks)):
+        block = model.block(index)
+        if fitted := saved(prefix := f"model.layers.{index}."):
+            dense = [model.run(block, x) for x in streams.dense]
+            install(block, {name.removeprefix(prefix): x for name, x in fitted.items()})
+        else:
+            fitted, dense = fitter.block(index, block, streams)
+            _keep(job, fitted)
+            job.phases(phase, (index + 1 - done) / max(1, len(layout.blocks) - done))
+        streams = Streams([model.run(block, x) for x in streams.ours], dense)
+    if not layout.tied and not saved(HEAD):
+        _keep(job, fitter.head(streams))
+
+
+@torch.no_grad()
+def quantize(
+    base_model: str | Path,
+    output: str | Path,
+    settings: Settings | None = None,
+    *,
+    calibration_file: str | Path | None = None,
+    device: str | None = None,
+    overwrite: bool = False,
+    phases: Phases = lambda phase, done: None,
+    progress: Progress | None = None,
+) -> Summary:
+    """Writes a checkpoint. Until then its work is in `OUTPUT.partial`, from which the same call goes on."""
+    settings, base = settings or Settings(), open_source(base_model)
+    layout = base.architecture
+    spare_bytes(layout, settings.bits)
+    with calibrated_job(base, settings, calibration_file, {CHECKPOINT: output}, device, overwrite, phases) as job:
+        if (weighing := job.ranks.from_first(partial(job.work.saved, "moments.pt"))) is None:
+            found = weigh(job)
+            weighing = job.ranks.from_first(partial(job.work.kept, "moments.pt", lambda: found))
+        _fit(job, Fitter(job, weighing, share_bits(layout, weighing["sensitivities"], settings.bits)))
+
+        def read(name: str, *shape: int) -> Packed:
+            return packed({part: x.clone() for part, x in job.work.saved(_piece(name))[name].items()})  # type: ignore[index]
+
+        source = base.with_layers({name: partial(read, name) for name in layout.projections() | layout.tables()})
+        return job.ranks.from_first(partial(job.write, source, 16, progress))
