@@ -9,9 +9,9 @@ NATIVE := $(shell find sparse_ops/csrc -type f)
 .PHONY: demo test lint
 
 demo: .venv/installed
-	$(BIN)/samebits compress --base_model $(MODEL) --blocks 4-6 --samples 16 --context 128 --output $(DEMO)/ckpt --overwrite
-	$(BIN)/samebits export $(DEMO)/ckpt --output $(DEMO)/onnx --overwrite
-	$(BIN)/samebits verify $(DEMO)/ckpt --onnx $(DEMO)/onnx --prompt "The capital of France is"
+	$(BIN)/samebits compress --base_model $(MODEL) --blocks 5-5 --samples 8 --context 128 --output $(DEMO)/sparse --overwrite
+	$(BIN)/samebits quantize --base_model $(MODEL) --bits 5.3 --samples 16 --output $(DEMO)/ckpt --overwrite
+	$(BIN)/samebits verify $(DEMO)/ckpt --prompt "The capital of France is"
 	$(BIN)/samebits generate $(DEMO)/ckpt --chat --prompt "What is the capital of France?" --max_new_tokens 48
 
 test: .venv/installed

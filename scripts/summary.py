@@ -32,7 +32,7 @@ def print_layers(layers: Sequence["LayerReport"], each: bool) -> None:
     if each:
         _each_layer(layers)
     kinds: dict[str, list[LayerReport]] = defaultdict(list)
-    for layer in layers:
+    for layer in sorted(layers, key=lambda x: ".layers." not in x.name):
         kinds[layer.name.rpartition(".")[2]].append(layer)
 
     def row(kind: str, some: Sequence["LayerReport"]) -> list[str]:

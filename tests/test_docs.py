@@ -50,6 +50,7 @@ def run_line(line, cli, only_options):
         for option in set(OUTPUTS) & set(words):
             shutil.rmtree(words[words.index(option) + 1], ignore_errors=True)
         shorter = ["--steps", 2] * (words[1] == "finetune" and "--replay" not in words)
+        shorter += ["--bits", 8, "--samples", 2, "--context", 32] * (words[1] == "quantize")
         shorter += ["--windows", 2] * ("--windows" in words)
         result = cli(*words[1:], *shorter)
         assert result.status == 0, (line, result.err)

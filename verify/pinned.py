@@ -6,6 +6,8 @@ PINNED = {
     "sparse product, 8 bits": "5ddf6a38f85e165745e838442284c3126e8abeb3c7468cf9861aea6a8e607543",
     "dense product": "564e3727d2eb3e3ffc26d531d3fd8061157d5ce157b65f5a598dea9f6f319e1d",
     "dense product, 8 bits": "c31b6b00d8629f524d9487fe00221cb44b9028996459cab4e83d4313734dfc68",
+    "embed, low bits": "db329ec1b31d157099fb5f70828bf2dafba0f4a9196a4615ae459eedcbeae4fd",
+    "product, low bits": "e4c8cbaa4143dbf88f87a4c1bc8c94db5fc392bd174ba196ca00bd11f74200ff",
     "norm": "9b989cecead3b20309983b1446ac70f8ab2ff08209fb7cbce75585cfd70dd179",
     "norm of each head": "a5868bb4554226d9d568159e09d33a0510f6481258cad73c96b06bceabeaac01",
     "rotary": "c3f9cf52cf293ccc7967c495c70920fb139cdd45cdc89a3fe6fc41f7a634a70d",

@@ -1,14 +1,16 @@
 """Stock transformers' blocks in float32, one at a time."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...sparse_ops import DenseLinear
 from ...sparse_ops.model.architecture import EMBEDDING, HEAD
 from ..checkpoint.config import stock_config
 from ..sources.base import BaseModel
@@ -40,6 +42,32 @@ class FloatLinear(nn.Linear):
         return y if self.bias is None else y + self.bias
 
 
+class _ExactProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: "QuickLinear") -> Tensor:
+        ctx.layer = layer
+        return layer.exact(x)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return ctx.layer.transposed(slope), None
+
+
+class QuickLinear(nn.Linear):
+    """On our 16-bit kernels, which take under half the time of float32 on a CPU, for an error of about 2e-4."""
+
+    @cached_property
+    def exact(self) -> Callable[[Tensor], Tensor]:
+        return DenseLinear.from_weight(self.weight, self.bias).forward
+
+    @cached_property
+    def transposed(self) -> Callable[[Tensor], Tensor]:
+        return DenseLinear.from_weight(self.weight.T).forward
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _ExactProduct.apply(x, self)
+
+
 class _Enough(Exception):
     """Ends a forward pass once all that was wanted has been seen."""
 
@@ -64,14 +92,15 @@ class FloatModel:
         table = self.base.weight(f"{EMBEDDING}.weight", self.config.vocab_size, self.config.hidden_size)
         return [table[batch].to(self.device, torch.float32) for batch in batches(ids)]
 
-    def block(self, index: int) -> nn.Module:
+    def block(self, index: int, quick: bool = False) -> nn.Module:
+        """The weights of a `quick` one must not be changed."""
         with torch.device("meta"):
             block = type(self.skeleton.layers[index])(self.config, index)
         weights = {name: self._weight(f"model.layers.{index}.{name}", *x.shape) for name, x in block.named_parameters()}
         block.load_state_dict(weights, assign=True)
         for module in block.modules():
             if type(module) is nn.Linear:
-                module.__class__ = FloatLinear
+                module.__class__ = QuickLinear if quick and self.device.type == "cpu" else FloatLinear
         return block.requires_grad_(False).eval()
 
     def head(self) -> nn.Sequential:

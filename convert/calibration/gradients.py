@@ -58,13 +58,13 @@ def backward_pass(
         for index in range(depth):
             if index >= lowest:
                 write_pickle(Path(folder, str(index)), stream)
-            block = model.block(index)
+            block = model.block(index, quick=True)
             stream = [model.run(block, x) for x in stream]
             advance((index + 1) / work)
         yield from _through_head(model, stream, ids, labels)
 
         for index in reversed(range(lowest, depth)):
-            block = model.block(index)
+            block = model.block(index, quick=True)
             for i, x in enumerate(torch.load(Path(folder, str(index)), weights_only=True)):
                 with torch.enable_grad(), watching(block, [*shapes, *(f">{name}" for name in shapes)]) as seen:
                     y = model.run(block, x.requires_grad_())

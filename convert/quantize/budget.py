@@ -12,7 +12,7 @@ from ...sparse_ops.model.architecture import Architecture, Projection
 from ..summary import count_parameters
 
 # By a code's bits, the squared error that rounding leaves in normally distributed weights of size 1.
-ERRORS = {2: 0.10, 3: 0.026, 4: 0.0066, 5: 0.0018, 6: 0.00050, 8: 0.00007}
+ERRORS = {2: 0.104, 3: 0.025, 4: 0.0061, 5: 0.00153, 6: 0.00041, 8: 0.00006}
 ENTRY = 100  # bytes: a tensor's entry in a safetensors header, besides its module's name, or a shard's own fields
 
 

@@ -11,7 +11,7 @@ from ...sparse_ops.byte_rule import RUN, hadamard
 from ...sparse_ops.formats.packed import Packed, Tensors
 from ...sparse_ops.model.architecture import EMBEDDING, HEAD
 from ...sparse_ops.model.matrix import Matrix
-from ..calibration.blocks import STAGES, Streams, batches, watching
+from ..calibration.blocks import STAGES, QuickLinear, Streams, batches, watching
 from ..calibration.floats import add_gram, product
 from ..calibration.job import Job
 from ..sources.factor_files import short_name
@@ -34,7 +34,7 @@ def install(block: nn.Module, fitted: Fitted) -> None:
     """On a CPU the exact kernels are also the fastest way to run it."""
     for name, stored in fitted.items():
         layer = block.get_submodule(name)
-        if layer.weight.is_cpu:
+        if isinstance(layer, QuickLinear):
             block.set_submodule(name, DenseLinear(Matrix(packed(stored)), layer.bias))  # type: ignore[arg-type]
         else:
             layer.get_parameter("weight").data = packed(stored).stored_on(layer.weight.device).floats()  # type: ignore[arg-type]

@@ -57,7 +57,7 @@ def _fit(job: Job, fitter: Fitter) -> None:
     streams = Streams([table.floats(x).to(model.device) for x in batches(ids)], model.embed(ids))
     del table
     for index in range(len(layout.blocks)):
-        block = model.block(index)
+        block = model.block(index, quick=True)
         if fitted := saved(prefix := f"model.layers.{index}."):
             dense = [model.run(block, x) for x in streams.dense]
             install(block, {name.removeprefix(prefix): x for name, x in fitted.items()})

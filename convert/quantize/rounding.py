@@ -12,7 +12,7 @@ from ...sparse_ops.byte_rule import LARGEST, RUN
 from ...sparse_ops.formats.low_bit import levels, pack_codes
 from ...sparse_ops.formats.packed import Tensors
 
-REACH = {2: 1.9, 3: 2.6, 4: 3.3, 5: 3.7, 6: 3.9}  # of a row's widest table, in root mean squares of its largest run
+REACH = {2: 2.4, 3: 3.0, 4: 3.5, 5: 3.7, 6: 3.6}  # of a row's widest table, in root mean squares of its largest run
 CANDIDATES = 4  # tables that are tried with feedback, of those that fit a run best without it
 LIMIT, BINS = 160, 1280  # a weight is looked up by the quarter step in which it lies
 

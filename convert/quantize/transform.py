@@ -6,22 +6,22 @@ from torch import Tensor
 from ...sparse_ops import seeded
 from ...sparse_ops.byte_rule import COLUMN_SCALES, RUN, hadamard
 
-DAMPING = 0.02
+DAMPING = 0.2  # of each column's own moment; far more than is usual, which pays most on text of another kind
 SILENT = 1e-30  # a sum of squared inputs, as after a layer or a norm of zeros
-EXPONENT, FLOOR = 0.25, 0.1
 
 
-def _floored(squares: Tensor, share: float) -> Tensor:
+def _floored(squares: Tensor) -> Tensor:
     """With a mean of about 1. The floor keeps a column that calibration never excites from being left free."""
     squares = squares / squares.mean().clamp(min=SILENT)
-    return squares + share * squares.median() + 1e-9
+    return squares + 0.1 * squares.median() + 1e-12
 
 
 def column_scales(weight_squares: Tensor, input_squares: Tensor) -> Tensor:
     """They give a column the same size among the weights as among the inputs. Their signs are seeded."""
-    sizes = (_floored(weight_squares, FLOOR) / _floored(input_squares, FLOOR)) ** EXPONENT
+    inputs = _floored(input_squares)
+    sizes = _floored(weight_squares * inputs) ** 0.25 / inputs.sqrt()
     signs = seeded.integers((len(sizes),), 2, "signs").to(sizes.device) * 2 - 1
-    return (sizes.clamp(*COLUMN_SCALES) * signs).bfloat16()
+    return ((sizes / sizes.median()).clamp(*COLUMN_SCALES) * signs).bfloat16()
 
 
 def mixed_weights(weight: Tensor, scales: Tensor) -> Tensor:
@@ -31,11 +31,9 @@ def mixed_weights(weight: Tensor, scales: Tensor) -> Tensor:
 def mixed_moments(moments: Tensor, scales: Tensor) -> Tensor:
     """Of the transformed inputs, damped column by column. It overwrites `moments`."""
     size = moments.diagonal().mean().clamp(min=SILENT)
-    moments.diagonal().add_(_floored(moments.diagonal(), FLOOR) * size, alpha=DAMPING)
+    moments.diagonal().add_(_floored(moments.diagonal()) * size, alpha=DAMPING)
     mixed = hadamard(moments.mul_(scales.float()).mul_(scales.float()[:, None]))
-    for columns in mixed.split(8 * RUN, 1) if len(mixed) == mixed.shape[1] else ():
-        columns.copy_(hadamard(columns.T).T)
-    mixed = mixed if len(mixed) == mixed.shape[1] else hadamard(mixed.T)
+    mixed = hadamard(mixed.T)
     mixed.diagonal().mul_(1 + 1e-4)  # for the padding, and for float32's own errors
     return mixed
 

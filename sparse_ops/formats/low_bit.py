@@ -16,7 +16,7 @@ from .packed import Packed, Tensors, check_form, padded
 PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}  # by a code's bits, those of its parts, lowest first
 MULTIPLIERS, SHIFTS = 32, 8
 # By bits: how much of the curve is cubic, in hundredths, and how each multiplier falls from the last, in thousandths.
-CURVES = {2: (25, 962), 3: (25, 962), 4: (25, 962), 5: (30, 965), 6: (30, 972)}
+CURVES = {2: (19, 947), 3: (31, 962), 4: (37, 962), 5: (36, 965), 6: (36, 972)}
 
 
 @cache

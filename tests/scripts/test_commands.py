@@ -33,12 +33,13 @@ def test_demo(cli):
 
 def test_convert_ends_with_a_table(cli, files):
     output = files.root / "[red]out"
-    result = cli("convert", "--base_model", files.base, "--tensors_path", files.factors, "--output", output)
+    result = cli("convert", "--base_model", files.base, "--tensors_path", files.factors, "--output", output, "--layers")
     row = next(line.split() for line in result.out.splitlines() if line.startswith("0/mlp.up_proj"))
     layer = load(output).model.layers[0].mlp.up_proj
-    assert row[1:5] == ["80×48", "48", f"{layer.density:.1%}", f"{products.weight_bytes(layer):,}"]
-    assert 0 < float(row[5]) < 1e-3
+    assert row[1:6] == ["80×48", "48", f"{layer.density:.1%}", "16", f"{products.weight_bytes(layer):,}"]
+    assert 0 < float(row[6]) < 1e-3
     assert "[red]out" in result.out
+    assert f"model hash: {get_hash(load(output))}" in result.out
 
 
 def test_the_legacy_command_line(files):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from onnx_backend import OnnxOperations
 from triton_backend import DEVICE, TritonOperations, needs_gpu
 
+from samebits.convert.synthetic import seeded_codes
 from samebits.sparse_ops import Native, Reference, formats, seeded
 from samebits.sparse_ops.backends import table
 from samebits.sparse_ops.backends.native import Program
@@ -16,7 +17,7 @@ from samebits.sparse_ops.batch import Batch
 from samebits.sparse_ops.cache import CachedSequence, KVCache
 from samebits.sparse_ops.dispatch import Backend, chosen_backend
 from samebits.verify.runners import threads
-from samebits.verify.selftest import operation_cases
+from samebits.verify.selftest import BYTE_BITS, operation_cases
 
 
 class Recorded:
@@ -70,7 +71,7 @@ def activations(tokens, n, size, seed=0):
 
 
 @backends_for("linear")
-@pytest.mark.parametrize("kind", formats.FORMATS.values())
+@pytest.mark.parametrize("kind", [kind for kind in formats.FORMATS.values() if not issubclass(kind, formats.Int8)])
 @given(
     m=st.integers(1, 230),
     n=widths,
@@ -98,6 +99,34 @@ def test_the_worst_case_of_the_overflow_bound(name, sparse, tokens, every):
     matrix = formats.quantise(torch.stack([row, -row]), sparse)
     assert int((matrix.integers()[0].long() ** 2).sum()) > 0.999 * 2**39
     agree(name, "linear", torch.stack([row, -row] * (tokens // 2))[None], matrix, None)
+
+
+@backends_for("linear")
+@pytest.mark.parametrize("bits", BYTE_BITS)
+@given(m=st.integers(1, 230), n=widths, tokens=st.integers(1, 70), size=sizes, biased=st.booleans())
+@example(m=130, n=4200, tokens=290, size=1.0, biased=True)
+@example(m=401, n=1025, tokens=1, size=1.0, biased=False)
+def test_the_byte_rule(name, bits, m, n, tokens, size, biased):
+    bias = seeded.uniform((m,), 2) if biased else None
+    agree(name, "linear", activations(tokens, n, size), seeded_codes(m, n, bits, "codes"), bias)
+
+
+@backends_for("linear")
+@pytest.mark.parametrize("tokens", [2, 34])
+@pytest.mark.parametrize("extreme", [2.0**-20, 2.0**20])
+def test_the_worst_case_of_the_byte_rule(name, tokens, extreme):
+    """The widest row, with every weight and every transformed input at ±127."""
+    x, signs = (torch.arange(2**17) % 64 == 0).float(), torch.tensor([[1], [-1]], dtype=torch.int8)
+    stored = {"values": (127 * signs).repeat(1, 2**17), "scales": torch.ones(2)}
+    matrix = formats.checked(2**17, stored | {"column_scales": torch.full((2**17,), extreme).bfloat16()})
+    assert matrix.quantise_input(x).integers.min() == 127
+    agree(name, "linear", (x * signs).repeat(tokens // 2, 1)[None], matrix, None)
+
+
+@backends_for("embed")
+@given(bits=st.sampled_from(BYTE_BITS), n=widths)
+def test_embed_of_codes(name, bits, n):
+    agree(name, "embed", seeded.integers((2, 9), 11, 0), seeded_codes(11, n, bits, "table"))
 
 
 pairs = given(n=widths, tokens=st.integers(1, 7), size=sizes, other_size=sizes)
@@ -205,8 +234,8 @@ def test_a_cache_passes_between_back_ends(name):
 @pytest.mark.parametrize("tokens", [1, 5, 200])
 def test_any_number_of_threads(count, tokens):
     with threads(count):
-        matrix = formats.quantise(seeded.uniform((1500, 700), 0, 0.4), sparse=True)
-        agree(next(iter(NATIVE)), "linear", activations(tokens, 700, 1.0), matrix, None)
+        for matrix in (formats.quantise(seeded.uniform((1500, 700), 0, 0.4), True), seeded_codes(830, 700, 5, "codes")):
+            agree(next(iter(NATIVE)), "linear", activations(tokens, 700, 1.0), matrix, None)
 
 
 @pytest.mark.parametrize("backend", [Reference(), *NATIVE.values()])
@@ -215,8 +244,10 @@ def test_flushing_subnormals_changes_nothing(backend):
     x, matrix = x.float(), formats.quantise(x.float(), sparse=True)
 
     def results():
-        y = backend.linear(x, matrix, None)
-        return torch.cat([y, backend.gate(y, y), backend.add(y, y.T), backend.rms_norm(y, y[0], torch.tensor([1e-5]))])
+        y, low_bit = (backend.linear(x, one, None) for one in (matrix, seeded_codes(40, 600, 4, "codes")))
+        return torch.cat(
+            [y, low_bit, backend.gate(y, y), backend.add(y, y.T), backend.rms_norm(y, y[0], torch.tensor([1e-5]))]
+        )
 
     with threads(1):
         expected = results()
@@ -234,8 +265,9 @@ def test_flushing_subnormals_changes_nothing(backend):
 def test_a_non_finite_input_is_not_hidden(name, tokens, bad):
     x = seeded.uniform((1, tokens, 64), 0)
     x[0, 3, 17] = bad
-    y = BACKENDS[name].linear(x, formats.quantise(seeded.uniform((9, 64), 1, 0.5), sparse=True), None)
-    assert y.isfinite().all(2)[0].tolist() == [token != 3 for token in range(tokens)]
+    for matrix in (formats.quantise(seeded.uniform((9, 64), 1, 0.5), sparse=True), seeded_codes(9, 64, 4, "codes")):
+        y = BACKENDS[name].linear(x, matrix, None)
+        assert y.isfinite().all(2)[0].tolist() == [token != 3 for token in range(tokens)]
     assert not BACKENDS[name].attend(x, x, x, Batch(None), 0, 64)[0, 3:].isfinite().any()
 
 

@@ -36,7 +36,7 @@ def test_each_tensor_is_checked(kind):
 def test_its_rows_can_be_cut_out(kind):
     """As each rank reads its share."""
     tensors = stored(matrix := kind.quantise(WEIGHT))
-    part = {name: x[2:5] for name, x in tensors.items()}
+    part = {name: x if name in kind.BY_COLUMN else x[2:5] for name, x in tensors.items()}
     if kind.SPARSE:
         ends = kind.row_counts(tensors).cumsum(0)
         part["values"] = matrix.values[ends[1] : ends[4]]

@@ -7,6 +7,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from samebits.convert.synthetic import seeded_codes
 from samebits.sparse_ops import formats, seeded
 from samebits.sparse_ops.backends.gpu import eager, launch, tiles
 from samebits.sparse_ops.batch import Batch
@@ -60,6 +61,10 @@ for sparse, bits, n, tokens in [
     for count in tokens:
         ops.linear(torch.ones(count, n), matrix, matrix.scales)
 ops.embed(ids, matrix)
+for bits in (4, 5, 8):
+    ops.embed(ids, matrix := seeded_codes(16, 4096, bits, "codes"))
+    for count in (1, 32):
+        ops.linear(torch.ones(count, 4096), matrix, matrix.scales)
 ops.rms_norm(x, x[0, 0], torch.ones(1))
 ops.rotate(x, ops.rotary(ids, torch.ones(64), torch.ones(1)))
 ops.add(x, ops.gate(x, x))

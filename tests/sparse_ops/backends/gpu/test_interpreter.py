@@ -10,7 +10,7 @@ import torch
 from helpers import assert_same, tiny
 from triton_backend import DEVICE, Triton, TritonOperations
 
-from samebits.convert.synthetic import seeded_model
+from samebits.convert.synthetic import seeded_codes, seeded_model
 from samebits.sparse_ops import BadInput, Reference, formats, seeded, use_backend
 from samebits.sparse_ops.backends.gpu import attention, tiles
 from samebits.sparse_ops.backends.gpu import cuda_graphs as graphs
@@ -50,6 +50,14 @@ def test_the_largest_digits_and_sums(sparse, tokens):
     row = (torch.arange(1024) % 256 % 255 == 0).float() * (torch.arange(1024) % 512 // 255 == 1)
     weight = torch.stack([row, -row, torch.ones(1024), torch.eye(1024)[0]])
     agree("linear", weight.repeat(3, 1)[:tokens], formats.quantise(weight, sparse), None)
+
+
+@pytest.mark.parametrize(
+    ("bits", "m", "n", "tokens"), [(2, 3, 1, 1), (3, 20, 2100, 2), (6, 70, 130, 130), (8, 9, 4200, 1)]
+)
+def test_the_byte_rule(bits, m, n, tokens):
+    agree("linear", seeded.uniform((tokens, n), 0) ** 3, matrix := seeded_codes(m, n, bits, "c"), matrix.scales)
+    agree("embed", seeded.integers((1, 2), m, 0), matrix)
 
 
 def test_rows_are_expanded_a_part_at_a_time(monkeypatch):

@@ -84,14 +84,14 @@ def check_pinned(*command):
             general = general_results()
     assert general == general_results()
     assert hashes == {case: PINNED[case] for case in hashes}
-    assert len(remote.kernels_used) == 4
+    assert len(remote.kernels_used) == 6
     assert process.returncode == 0
 
 
 def test_neon(tmp_path):
     require("aarch64-linux-gnu-g++", "qemu-aarch64")
     program = build(tmp_path, "aarch64-linux-gnu-g++")
-    for isa in ("neon", "portable"):
+    for isa in ("neon-dot", "neon", "portable"):
         check_pinned("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program, isa)
 
 
