@@ -20,7 +20,7 @@ from .transform import cholesky, column_scales, mixed_moments, mixed_weights
 from .weighing import Weighing
 
 AIM = 0.7  # of the correction towards the dense model's outputs; all of it would fit the noise of so few tokens
-POWER = 0.5
+POWER = 0.4  # of a token's squared gradient, as its weight; at 1, a few tokens would decide everything
 ROWS = 4096  # that are rounded at once
 
 Fitted = dict[str, Tensors]  # each layer's stored tensors

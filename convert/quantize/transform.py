@@ -6,7 +6,7 @@ from torch import Tensor
 from ...sparse_ops import seeded
 from ...sparse_ops.byte_rule import COLUMN_SCALES, RUN, hadamard
 
-DAMPING = 0.2  # of each column's own moment; far more than is usual, which pays most on text of another kind
+DAMPING = 0.3  # of each column's own moment; far more than is usual, which pays most on text of another kind
 SILENT = 1e-30  # a sum of squared inputs, as after a layer or a norm of zeros
 
 

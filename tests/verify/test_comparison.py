@@ -7,9 +7,11 @@ from conftest import write_tokenizer
 from helpers import tiny
 
 from samebits.convert import convert
+from samebits.convert.calibration import tokens
 from samebits.convert.synthetic import write_sources
 from samebits.sparse_ops import seeded
 from samebits.verify.bench import llama_cpp
+from samebits.verify.quality import evaluation
 
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 MODELS = [
@@ -26,7 +28,8 @@ def test_the_peer_runs_the_same_model(tmp_path, cli, monkeypatch, changes):
     base, _ = write_sources(tmp_path, tiny(hidden_size=256, intermediate_size=256, **changes))
     write_tokenizer(base)
     convert(base, None, "ckpt")
-    (tmp_path / "text").write_text(" ".join(f"w{i}" for i in seeded.integers((17000,), 64, 0).tolist()))
+    for module in (tokens, evaluation):  # transformers would not read a Qwen2's tokenizer as ours
+        monkeypatch.setattr(module, "file_ids", lambda *given: seeded.integers(given[-1:], 64, 0))
     options = "--text text --calibration text --windows 1 --gguf Q8_0 Q4_0 --rounds 1 --output r.json --plot p.png"
     result = cli("bench", "ckpt", "--base_model", base, *options.split())
     assert result.status == 0, result.err
