@@ -73,6 +73,7 @@ def backward_pass(
                     weight, given = block.get_parameter(f"{name}.weight"), seen[f">{name}"].detach()
                     yield Seen(f"model.layers.{index}.{name}", weight, given.flatten(0, 1), slope.flatten(0, 1))
             advance((3 * depth - 2 * index) / work)
-        table = model.table(EMBEDDING) if lowest == 0 else None
-        for tokens, slope in zip(batches(ids), stream, strict=True) if table is not None else ():
-            yield Seen(EMBEDDING, table, tokens.flatten(), slope.flatten(0, 1))  # type: ignore[arg-type]
+    if lowest == 0:
+        table = model.table(EMBEDDING)
+        for tokens, slope in zip(batches(ids), stream, strict=True):
+            yield Seen(EMBEDDING, table, tokens.flatten(), slope.flatten(0, 1))

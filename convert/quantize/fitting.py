@@ -88,11 +88,9 @@ class Fitter:
             own = torch.arange(len(weight), device=weight.device).tensor_split(ranks.size)[ranks.rank]
             parts = [round_some(name, rows) for rows in own.split(ROWS) if len(rows)]
             parts = [part for some in ranks.from_each(parts.copy) for part in some]
-            fitted[name] = {key: torch.cat([x[key] for x in parts]) for key in parts[0]} | {
-                "column_scales": scales.cpu()
-            }
-            if self.bits[name] == 8:
-                fitted[name]["values"] = fitted[name]["values"].flatten(1)
+            stored = {key: torch.cat([x[key] for x in parts]) for key in parts[0]}
+            values = stored["values"] if "tables" in stored else stored["values"].flatten(1)
+            fitted[name] = stored | {"values": values, "column_scales": scales.cpu()}
         return fitted
 
     def _fit_inputs(self, weights: dict[str, Tensor], pairs: Iterable[Sequence[Tensor]]) -> Fitted:
@@ -102,10 +100,8 @@ class Fitter:
         return self._round(weights, moments, {name: product(x, drift.T) for name, x in weights.items()})
 
     def embedding(self) -> Fitted:
-        model = self.job.model
-        return self._round(
-            {EMBEDDING: model.table(EMBEDDING)}, self.weighing["table_moments"].to(model.device, copy=True), {}
-        )
+        table = self.job.model.table(EMBEDDING)
+        return self._round({EMBEDDING: table}, self.weighing["table_moments"].to(table.device, copy=True), {})
 
     def head(self, streams: Streams) -> Fitted:
         norm, linear = self.job.model.head()

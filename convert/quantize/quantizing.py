@@ -1,6 +1,5 @@
 """A whole quantisation: weigh the layers, share the bits, fit block by block, and write the checkpoint."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,9 +9,10 @@ import torch
 from ...sparse_ops import BadInput
 from ...sparse_ops.formats import Packed
 from ...sparse_ops.model.architecture import EMBEDDING, HEAD
+from ...sparse_ops.parallel.ranks import join_ranks
 from ..building import Progress
 from ..calibration.blocks import Streams, batches
-from ..calibration.job import Job, Phases, calibrated_job
+from ..calibration.job import PATIENCE, Job, Phases, calibrated_job
 from ..calibration.tokens import check_amount
 from ..sources import open_source
 from ..staging.kinds import CHECKPOINT
@@ -42,6 +42,10 @@ def _piece(name: str) -> str:
     return f"layers/{'.'.join(name.split('.')[:3])}.pt"
 
 
+def _saved(job: Job, name: str) -> Fitted | None:
+    return job.ranks.from_first(partial(job.work.saved, _piece(name)))
+
+
 def _keep(job: Job, fitted: Fitted) -> Fitted:
     job.ranks.from_first(partial(job.work.save, _piece(next(iter(fitted))), fitted))
     return fitted
@@ -49,16 +53,15 @@ def _keep(job: Job, fitted: Fitted) -> Fitted:
 
 def _fit(job: Job, fitter: Fitter) -> None:
     model, layout = job.model, job.model.base.architecture
-    saved: Callable[[str], Fitted | None] = lambda name: job.ranks.from_first(partial(job.work.saved, _piece(name)))  # noqa: E731
     done = job.ranks.from_first(lambda: len(list(job.work.folder.glob(_piece("model.layers.*")))))
     job.phases(phase := job.resumed("quantizing", done), 0)
 
-    table, ids = packed((saved(EMBEDDING) or _keep(job, fitter.embedding()))[EMBEDDING]), job.ids[job.own]
+    table, ids = packed((_saved(job, EMBEDDING) or _keep(job, fitter.embedding()))[EMBEDDING]), job.ids[job.own]
     streams = Streams([table.floats(x).to(model.device) for x in batches(ids)], model.embed(ids))
     del table
     for index in range(len(layout.blocks)):
         block = model.block(index, quick=True)
-        if fitted := saved(prefix := f"model.layers.{index}."):
+        if fitted := _saved(job, prefix := f"model.layers.{index}."):
             dense = [model.run(block, x) for x in streams.dense]
             install(block, {name.removeprefix(prefix): x for name, x in fitted.items()})
         else:
@@ -66,7 +69,7 @@ def _fit(job: Job, fitter: Fitter) -> None:
             _keep(job, fitted)
             job.phases(phase, (index + 1 - done) / max(1, len(layout.blocks) - done))
         streams = Streams([model.run(block, x) for x in streams.ours], dense)
-    if not layout.tied and not saved(HEAD):
+    if not layout.tied and not _saved(job, HEAD):
         _keep(job, fitter.head(streams))
 
 
@@ -85,7 +88,9 @@ def quantize(
     """Writes a checkpoint. Until then its work is in `OUTPUT.partial`, from which the same call goes on."""
     settings, base = settings or Settings(), open_source(base_model)
     layout = base.architecture
-    spare_bytes(layout, settings.bits)
+    spare_bytes(layout, settings.bits)  # which refuses a size out of reach
+    if (ranks := join_ranks(PATIENCE).size) > settings.samples:
+        raise BadInput(f"each of the {ranks} ranks needs a sample of its own; raise --samples")
     with calibrated_job(base, settings, calibration_file, {CHECKPOINT: output}, device, overwrite, phases) as job:
         if (weighing := job.ranks.from_first(partial(job.work.saved, "moments.pt"))) is None:
             found = weigh(job)

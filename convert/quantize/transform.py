@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...sparse_ops import seeded
+from ...sparse_ops import BadInput, seeded
 from ...sparse_ops.byte_rule import COLUMN_SCALES, RUN, hadamard
 
 DAMPING = 0.3  # of each column's own moment; far more than is usual, which pays most on text of another kind
@@ -40,6 +40,9 @@ def mixed_moments(moments: Tensor, scales: Tensor) -> Tensor:
 
 def cholesky(moments: Tensor) -> Tensor:
     """With more damping for as long as rounding leaves it indefinite."""
-    while (result := torch.linalg.cholesky_ex(moments)).info:
-        moments.diagonal().mul_(1.01).add_(SILENT)
-    return result.L
+    for _ in range(100):
+        factor, failed = torch.linalg.cholesky_ex(moments)
+        if not failed:
+            return factor
+        moments.diagonal().mul_(1.05).add_(SILENT)
+    raise BadInput("a layer's calibration inputs are too large for float32")

@@ -1,6 +1,5 @@
 """How much each layer, and each calibration token in it, matters to the model's predictions."""
 
-from collections import defaultdict
 from functools import partial
 from itertools import groupby
 from typing import TypedDict
@@ -36,9 +35,8 @@ def _sensitivity(name: str, weight: Tensor, spans: list[Tensor]) -> float:
     if not all(x.isfinite().all() for x in spans):
         raise BadInput(f"{short_name(name)}: its calibration inputs are not finite")
     scales = column_scales(weight.square().mean(0), torch.cat([x.diagonal() for x in spans]))
-    left = [
-        cholesky(mixed_moments(x.clone(), own)).diagonal() for x, own in zip(spans, scales.split(SPAN), strict=True)
-    ]
+    pairs = zip(spans, scales.split(SPAN), strict=True)
+    left = [cholesky(mixed_moments(x.clone(), own)).diagonal() for x, own in pairs]
     some = weight[:: max(1, len(weight) // 2048)]
     sizes = mixed_weights(some, scales).square().mean(0).view(-1, RUN).mean(1) / some.square().mean().clamp(min=1e-30)
     return float(torch.cat(left).square().view(-1, RUN).sum(1) @ sizes)
@@ -54,13 +52,11 @@ class _Tally:
 
     def add(self, seen: Seen) -> None:
         """An error in an embedding's row meets the gradient, as another layer's meets its input."""
-        x, weights = (
-            (seen.slope, self.rows[seen.x]) if seen.name == EMBEDDING else (seen.x, seen.slope.square() @ self.rows)
-        )
+        is_lookup = seen.name == EMBEDDING
+        weights = self.rows[seen.x] if is_lookup else seen.slope.square() @ self.rows
         self.tokens.append(weights.cpu())
-        for total, part in zip(
-            self.moments, (x * weights.sqrt()[:, None]).T.contiguous().split(self.span), strict=True
-        ):
+        weighted = ((seen.slope if is_lookup else seen.x) * weights.sqrt()[:, None]).T.contiguous()
+        for total, part in zip(self.moments, weighted.split(self.span), strict=True):
             total += product(part, part)
 
 
@@ -74,12 +70,11 @@ def weigh(job: Job) -> Weighing:
         own, draws = draws.tensor_split([len(chances)])
         return torch.searchsorted(chances.cumsum(1), own[:, None])[:, 0].clamp(max=chances.shape[1] - 1)
 
-    sensitivities: dict[str, float] = defaultdict(float)
+    sensitivities: dict[str, float] = {}
     token_weights: dict[str, Tensor] = {}
     tables: dict[str, Tensor] = {}
-    passing = backward_pass(
-        model, job.ids[job.own], labels, 0, job.work.scratch, partial(job.phases, "weighing the layers")
-    )
+    advance = partial(job.phases, "weighing the layers")
+    passing = backward_pass(model, job.ids[job.own], labels, 0, job.work.scratch, advance)
     for _, block in groupby(passing, lambda seen: seen.name.split(".")[:3]):
         tallies: dict[str, _Tally] = {}
         for seen in block:
@@ -96,6 +91,4 @@ def weigh(job: Job) -> Weighing:
                 tables[name] = tables.get(name, 0) + spans[0]
                 spans = [tables[name][i : i + SPAN, i : i + SPAN] for i in range(0, layout.width, SPAN)]
             sensitivities[name] = _sensitivity(name, tally.weight, spans)
-    return Weighing(
-        sensitivities=dict(sensitivities), token_weights=token_weights, table_moments=tables[EMBEDDING].cpu()
-    )
+    return Weighing(sensitivities=sensitivities, token_weights=token_weights, table_moments=tables[EMBEDDING].cpu())

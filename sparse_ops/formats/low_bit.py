@@ -11,7 +11,7 @@ from .. import arithmetic, byte_rule
 from ..arithmetic import Quantised
 from ..byte_rule import RUN
 from ..errors import BadInput
-from .packed import Packed, Tensors, check_form, padded
+from .packed import Packed, Tensors, check_form, padded, row_chunks
 
 PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}  # by a code's bits, those of its parts, lowest first
 MULTIPLIERS, SHIFTS = 32, 8
@@ -112,7 +112,12 @@ class Int8(Packed):
         return self.values[rows].to(torch.int16)
 
     def floats(self, rows: slice | Tensor = slice(None)) -> Tensor:
-        return byte_rule.restore(self.integers(rows), self.scales[rows], self.column_scales)
+        wanted = torch.arange(self.rows, device=self.scales.device)[rows] if isinstance(rows, slice) else rows
+        flat = wanted.flatten()
+        result = self.scales.new_empty(len(flat), self.columns)
+        for some in row_chunks(len(flat), self.columns, result.is_cuda):
+            result[some] = byte_rule.restore(self.integers(flat[some]), self.scales[flat[some]], self.column_scales)
+        return result.view(*wanted.shape, self.columns)
 
 
 class Coded(Int8):
@@ -145,5 +150,5 @@ class Coded(Int8):
         return self.holding(levels=levels(bits))
 
     def integers(self, rows: slice | Tensor = slice(None)) -> Tensor:
-        tables = self.tensors["levels"].to(self.values.device)[self.tensors["tables"][rows].int()]
+        tables = self.tensors["levels"][self.tensors["tables"][rows].int()]
         return tables.gather(-1, unpack_codes(self.values[rows]).long()).flatten(-2).to(torch.int16)
