@@ -37,6 +37,6 @@ def run_calibrated(args: argparse.Namespace, fit: Callable[..., "Summary"], *oth
     if first:
         print_summary(summary, args.layers)
         if summary.quality is None:
-            print(f"KL was not measured: {args.calibration} has no whole sample of text left over")
+            print("KL was not measured: the calibration text has no whole sample that was not fitted to")
         print("wrote", ", ".join(filter(None, (args.output, *other_outputs))))
     return OK

@@ -29,10 +29,11 @@ def _each_layer(layers: Sequence["LayerReport"]) -> None:
 
 def print_layers(layers: Sequence["LayerReport"], each: bool) -> None:
     """A row for each kind of layer."""
+    layers = sorted(layers, key=lambda x: ".layers." not in x.name)
     if each:
         _each_layer(layers)
     kinds: dict[str, list[LayerReport]] = defaultdict(list)
-    for layer in sorted(layers, key=lambda x: ".layers." not in x.name):
+    for layer in layers:
         kinds[layer.name.rpartition(".")[2]].append(layer)
 
     def row(kind: str, some: Sequence["LayerReport"]) -> list[str]:

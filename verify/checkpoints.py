@@ -9,7 +9,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import cosine_similarity
 
 from ..convert import SamebitsForCausalLM
 from ..convert.checkpoint.assemble import named_tensors
@@ -24,7 +23,7 @@ from ..convert.sources.factors import with_factors
 from ..convert.text.tokens import token_ids
 from ..sparse_ops import BadInput, Damaged, arithmetic
 from ..sparse_ops.backends.table import REFERENCE
-from ..sparse_ops.formats import Int8, Packed
+from ..sparse_ops.formats import Int8
 from ..sparse_ops.model.modules import Weighted
 from ..sparse_ops.parallel.ranks import Ranks, join_ranks
 from . import inputs
@@ -84,11 +83,14 @@ def open_checkpoint(
     return Verdict(ranks.size, get_hash(model), layers=layers, reproducer=reproducer), model
 
 
-def _is_near(matrix: Packed, weight: Tensor) -> bool:
-    """Another model's weight points elsewhere. Fitting can move one far, but keeps its direction."""
+def _is_near(matrix: Int8, weight: Tensor) -> bool:
+    """Whether it is closer to the weight than zero is. The columns count as they did in fitting."""
     if weight.shape != (matrix.rows, matrix.columns):
         return False
-    return not weight.any() or float(cosine_similarity(matrix.floats().flatten(), weight.flatten(), 0, 1e-30)) > 0.5
+    error, size = (
+        float((x / matrix.column_scales.float()).double().norm()) for x in (matrix.floats() - weight, weight)
+    )
+    return error <= size + arithmetic.PEAK_FLOOR  # below which weights are zeros
 
 
 def _check_sources(verdict: Verdict, model: SamebitsForCausalLM, base: BaseModel, ids: Tensor, status: Status) -> None:
@@ -107,7 +109,7 @@ def _check_sources(verdict: Verdict, model: SamebitsForCausalLM, base: BaseModel
         verdict.problems.append(f"the checkpoint is not what the sources convert to: {name} differs")
     if rebuilt.config.vocab_size != model.config.vocab_size:
         return
-    entry = REFERENCE._replace(name="dense reference, from the sources")
+    entry = REFERENCE._replace(name=f"dense reference, from the sources{' but for the codes' * bool(fitted)}")
     add_model_runs(verdict, model, [model_runner(rebuilt, entry)], ids, status)
     del rebuilt
     status("stock float32 transformers")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...sparse_ops import DenseLinear
+from ...sparse_ops.arithmetic import TINY
 from ...sparse_ops.model.architecture import EMBEDDING, HEAD
 from ..checkpoint.config import stock_config
 from ..sources.base import BaseModel
@@ -42,6 +43,13 @@ class FloatLinear(nn.Linear):
         return y if self.bias is None else y + self.bias
 
 
+def _exact_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """A token has one scale, so a huge input that meets tiny weights would drown the rest. Columns are evened first."""
+    sizes = weight.abs().amax(0).clamp(min=TINY)
+    layer = DenseLinear.from_weight(weight / sizes, bias)
+    return lambda x: layer(x * sizes)
+
+
 class _ExactProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: "QuickLinear") -> Tensor:
@@ -58,11 +66,11 @@ class QuickLinear(nn.Linear):
 
     @cached_property
     def exact(self) -> Callable[[Tensor], Tensor]:
-        return DenseLinear.from_weight(self.weight, self.bias).forward
+        return _exact_product(self.weight, self.bias)
 
     @cached_property
     def transposed(self) -> Callable[[Tensor], Tensor]:
-        return DenseLinear.from_weight(self.weight.T).forward
+        return _exact_product(self.weight.T, None)
 
     def forward(self, x: Tensor) -> Tensor:
         return _ExactProduct.apply(x, self)

@@ -115,7 +115,7 @@ def calibrated_job(
 
         ids = ranks.from_first(start)
         work.scratch.mkdir(parents=True, exist_ok=True)  # on a rank with a disk of its own
-        yield Job(
-            FloatModel(base, place), ranks, work, phases, ids[: settings.samples], ids[settings.samples :], staged
-        )
+        ids, spare = ids[: settings.samples], ids[settings.samples :]
+        held_out = spare[[not (ids == sample).all(1).any() for sample in spare]] if len(spare) else spare
+        yield Job(FloatModel(base, place), ranks, work, phases, ids, held_out, staged)
         ranks.from_first(finish)

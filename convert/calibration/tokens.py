@@ -42,7 +42,7 @@ def from_file(base: BaseModel, path: Path, settings: Calibration) -> Tensor:
     if (enough := len(ids) // settings.context) < settings.samples:
         raise BadInput(
             f"{path} has enough text for {enough} samples of {settings.context} tokens, not {settings.samples}; "
-            "give more text, or lower --samples or --context"
+            "give more text, or ask for less"
         )
     return ids[: enough * settings.context].view(enough, -1)
 

@@ -3,11 +3,12 @@
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 from ...sparse_ops import BadInput
 from ..pickles import read_pickle, write_pickle
@@ -20,6 +21,12 @@ from ..staging.switching import INNER, sync
 JOB, LAST_GOOD = "job.pt", "last-good"
 # The job goes last, so that half of a run's pieces are never taken for another's.
 PIECES = ("tokens.pt", "moments.pt", "state.pt", "factors", "layers", JOB)
+
+
+def _difference(key: str, earlier: Any) -> str:
+    if key not in earlier:
+        return "of another command"
+    return f"whose {key} was {earlier[key]}" if type(earlier[key]) in (int, float) else f"with another {key}"
 
 
 class Workspace:
@@ -44,11 +51,22 @@ class Workspace:
         if changed := [key for key in job if earlier is not None and earlier.get(key) != job[key]]:
             if not overwrite:
                 raise BadInput(
-                    f"{self.folder} holds an unfinished run with another {changed[0]}; "
+                    f"{self.folder} holds an unfinished run {_difference(changed[0], earlier)}; "
                     "repeat its options to go on, or pass --overwrite to start again"
                 )
             self.clear(overwrite)
+        self._check_pieces()
         self.kept(JOB, lambda: job)
+
+    def _check_pieces(self) -> None:
+        """torch does not read the checksums that it writes."""
+        for piece in (self.folder / name for name in PIECES):
+            for path in filter(Path.is_file, (piece, *piece.rglob("*"))):
+                with suppress(BadZipFile), ZipFile(path) as archive:
+                    if archive.testzip() is None:
+                        continue
+                if not path.name.startswith("."):
+                    raise BadInput(f"{path} is damaged; delete {self.folder} to start again")
 
     @contextmanager
     def piece(self, name: str) -> Iterator[Path]:

@@ -37,7 +37,9 @@ def spare_bytes(model: Architecture, bits: float) -> int:
     least = _other_bytes(model) + sum(_layer_bytes(name, x, min(ERRORS)) for name, x in _layers(model).items())
     if (spare := int(bits * count_parameters(model) / 8) - least) < 0:
         needed = math.ceil(800 * least / count_parameters(model)) / 100
-        raise BadInput(f"this model is so small that its scales and norms take it to {needed} bits at the least")
+        raise BadInput(
+            f"this model is so small that its scales, norms and padding take it to {needed} bits at the least"
+        )
     return spare
 
 

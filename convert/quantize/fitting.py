@@ -19,7 +19,8 @@ from .rounding import round_rows
 from .transform import cholesky, column_scales, mixed_moments, mixed_weights
 from .weighing import Weighing
 
-AIM = 0.7  # of the correction towards the dense model's outputs; all of it would fit the noise of so few tokens
+AIM = 0.8  # of the correction towards the dense model's outputs; all of it would fit the noise of so few tokens
+MOST_SHIFT = 0.5  # of a row's size, so that a quiet layer does not turn into a correction of the others
 POWER = 0.4  # of a token's squared gradient, as its weight; at 1, a few tokens would decide everything
 ROWS = 4096  # that are rounded at once
 
@@ -69,7 +70,7 @@ class Fitter:
             raise BadInput(f"{short_name(next(iter(weights)))}: its calibration inputs are not finite")
         squares = sum(x.square().mean(0) / x.square().mean().clamp(min=1e-30) for x in weights.values())
         scales = ranks.from_first(column_scales(squares, moments.diagonal()).cpu).to(moments.device)  # type: ignore[arg-type]
-        moments = mixed_moments(moments, scales)
+        moments = mixed_moments(moments, scales, self.job.ids.numel())
         runs = moments.diagonal().view(-1, RUN).sum(1).argsort()  # the heaviest is rounded first, with most to lean on
         order = (runs[:, None] * RUN + torch.arange(RUN, device=runs.device)).flatten()
         moments = moments[order[:, None], order]
@@ -80,7 +81,9 @@ class Fitter:
             target = mixed_weights(weights[name][rows], scales)[:, order]
             if name in drifts:
                 drift = hadamard(drifts[name][rows] * scales.float())[:, order]
-                target.add_(torch.cholesky_solve(drift.T, factor).T, alpha=AIM)
+                shift = torch.cholesky_solve(drift.T, factor).T
+                room = MOST_SHIFT * target.norm(dim=1) / shift.norm(dim=1)
+                target.addcmul_(shift, room.nan_to_num().clamp(max=AIM)[:, None])
             stored = round_rows(target, factor, self.bits[name])
             return {part: (x if x.ndim == 1 else x[:, runs.argsort()]).cpu() for part, x in stored.items()}
 

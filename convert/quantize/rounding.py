@@ -77,4 +77,6 @@ def round_rows(weights: Tensor, factor: Tensor, bits: int) -> Tensors:
         rounded, stored = _plain_run(wanted, passed) if bits == 8 else _coded_run(wanted, passed, importance, bits)
         errors[run] -= rounded
         parts.append(stored)
-    return {name: torch.stack([x[name] for x in reversed(parts)], 1) for name in parts[0]} | {"scales": scales}
+    return {name: torch.stack([x[name] for x in reversed(parts)], 1) for name in parts[0]} | {
+        "scales": scales * (reach > 0)
+    }

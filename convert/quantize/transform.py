@@ -1,25 +1,32 @@
 """A layer's inputs as the byte rule sees them: its column scales, and the factor of their second moments."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from ...sparse_ops import BadInput, seeded
 from ...sparse_ops.byte_rule import COLUMN_SCALES, RUN, hadamard
 
-DAMPING = 0.3  # of each column's own moment; far more than is usual, which pays most on text of another kind
+# Of each column's own moment, times the root of columns over tokens. It is far more than is usual: the correlations
+# in a little text are mostly that text's own.
+DAMPING = 1.6
 SILENT = 1e-30  # a sum of squared inputs, as after a layer or a norm of zeros
 
 
 def _floored(squares: Tensor) -> Tensor:
     """With a mean of about 1. The floor keeps a column that calibration never excites from being left free."""
     squares = squares / squares.mean().clamp(min=SILENT)
-    return squares + 0.1 * squares.median() + 1e-12
+    return squares + 0.08 * squares.median() + 0.01 * squares.quantile(0.9) + 1e-12
 
 
 def column_scales(weight_squares: Tensor, input_squares: Tensor) -> Tensor:
-    """They give a column the same size among the weights as among the inputs. Their signs are seeded."""
+    """They bring a column's size among the inputs near its size among the weights. Their signs are seeded.
+
+    Making the two equal would overdo it, since rounding passes a large input's error on anyway.
+    """
     inputs = _floored(input_squares)
-    sizes = _floored(weight_squares * inputs) ** 0.25 / inputs.sqrt()
+    sizes = _floored(weight_squares * inputs) ** 0.25 / inputs**0.425
     signs = seeded.integers((len(sizes),), 2, "signs").to(sizes.device) * 2 - 1
     return ((sizes / sizes.median()).clamp(*COLUMN_SCALES) * signs).bfloat16()
 
@@ -28,10 +35,10 @@ def mixed_weights(weight: Tensor, scales: Tensor) -> Tensor:
     return hadamard(weight / (scales.float() * RUN))
 
 
-def mixed_moments(moments: Tensor, scales: Tensor) -> Tensor:
+def mixed_moments(moments: Tensor, scales: Tensor, tokens: int) -> Tensor:
     """Of the transformed inputs, damped column by column. It overwrites `moments`."""
     size = moments.diagonal().mean().clamp(min=SILENT)
-    moments.diagonal().add_(_floored(moments.diagonal()) * size, alpha=DAMPING)
+    moments.diagonal().add_(_floored(moments.diagonal()) * size, alpha=DAMPING * math.sqrt(len(moments) / tokens))
     mixed = hadamard(moments.mul_(scales.float()).mul_(scales.float()[:, None]))
     mixed = hadamard(mixed.T)
     mixed.diagonal().mul_(1 + 1e-4)  # for the padding, and for float32's own errors

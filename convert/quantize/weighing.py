@@ -30,13 +30,13 @@ def _row_squares(weight: Tensor) -> Tensor:
     return torch.linalg.vector_norm(weight, dim=1).square() / weight.shape[1]
 
 
-def _sensitivity(name: str, weight: Tensor, spans: list[Tensor]) -> float:
+def _sensitivity(name: str, weight: Tensor, spans: list[Tensor], tokens: int) -> float:
     """What is left of the weighted squared inputs once each column's error has been passed on."""
     if not all(x.isfinite().all() for x in spans):
-        raise BadInput(f"{short_name(name)}: its calibration inputs are not finite")
+        raise BadInput(f"{short_name(name)}: its inputs or gradients overflow float32 on the calibration text")
     scales = column_scales(weight.square().mean(0), torch.cat([x.diagonal() for x in spans]))
     pairs = zip(spans, scales.split(SPAN), strict=True)
-    left = [cholesky(mixed_moments(x.clone(), own)).diagonal() for x, own in pairs]
+    left = [cholesky(mixed_moments(x.clone(), own, tokens)).diagonal() for x, own in pairs]
     some = weight[:: max(1, len(weight) // 2048)]
     sizes = mixed_weights(some, scales).square().mean(0).view(-1, RUN).mean(1) / some.square().mean().clamp(min=1e-30)
     return float(torch.cat(left).square().view(-1, RUN).sum(1) @ sizes)
@@ -90,5 +90,5 @@ def weigh(job: Job) -> Weighing:
                 name = EMBEDDING if layout.tied else name
                 tables[name] = tables.get(name, 0) + spans[0]
                 spans = [tables[name][i : i + SPAN, i : i + SPAN] for i in range(0, layout.width, SPAN)]
-            sensitivities[name] = _sensitivity(name, tally.weight, spans)
+            sensitivities[name] = _sensitivity(name, tally.weight, spans, job.ids.numel())
     return Weighing(sensitivities=sensitivities, token_weights=token_weights, table_moments=tables[EMBEDDING].cpu())

@@ -11,7 +11,9 @@ from samebits.scripts.commands.convert import base_model_option
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     base_model_option(parser)
     option(parser, "output", required=True, metavar="CKPT", help="the checkpoint folder to write")
-    option(parser, "bits", type=float, default=4.5, metavar="B", help="a parameter, at most: 2.5 to 8.1 (default: 4.5)")
+    option(
+        parser, "bits", type=float, default=4.5, metavar="B", help="for each parameter, from 2.5 to 8.1 (default: 4.5)"
+    )
     calibration_options(parser)
 
 

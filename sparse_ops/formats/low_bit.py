@@ -88,8 +88,8 @@ class Int8(Packed):
         (least, most), sizes = byte_rule.COLUMN_SCALES, self.column_scales.abs()
         if not ((sizes >= least) & (sizes <= most)).all():
             raise BadInput("column_scales holds a magnitude outside 2^-20 to 2^20")
-        if not (self.scales >= arithmetic.TINY).all():
-            raise BadInput("scales holds a value below 2^-60")
+        if not ((self.scales >= arithmetic.TINY) | (self.scales == 0)).all():
+            raise BadInput("scales holds a value below 2^-60 that is not 0")
 
     def check(self) -> Self:
         self._check_scales()

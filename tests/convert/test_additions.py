@@ -112,7 +112,7 @@ def test_layers_of_several_formats(files, cli):
     model.set_submodule(UP, DenseLinear.from_weight(stock.get_submodule(UP).weight, bits=8))
     model.save_pretrained(files.root / "c")
     assert json.loads(cli("verify", files.root / "c", "--base_model", files.base, "--json").out)["problems"] == []
-    assert "8 and 16" in cli("inspect", files.root / "c").out
+    assert "bits: 8, 16" in cli("inspect", files.root / "c").out
 
 
 @pytest.fixture

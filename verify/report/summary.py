@@ -130,8 +130,8 @@ def inspect_path(path: Path) -> Contents:
     config = model.config
     facts = {
         "kind": f"checkpoint, format {config.format_version}, arithmetic {config.arithmetic_version}",
-        "shape": f"{config.num_hidden_layers} blocks, {config.hidden_size} wide, {config.vocab_size} tokens",
-        "bits": " and ".join(map(str, sorted({x.bits for x in model.modules() if isinstance(x, Matrix)}))),
+        "shape": f"depth {config.num_hidden_layers}, width {config.hidden_size}, vocabulary {config.vocab_size}",
+        "bits": ", ".join(map(str, sorted({x.bits for x in model.modules() if isinstance(x, Matrix)}))),
     }
     layers, quality = summarise_layers(model, path), recorded(path, "quality")
     is_whole = quality.keys() == {x.name for x in fields(Agreement)}

@@ -88,7 +88,7 @@ def test_an_interrupted_run_goes_on(files, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         compress(files.base, files.root / "out", Settings(**QUICK))
     assert not (files.root / "out").exists()
-    with pytest.raises(BadInput, match="unfinished run with another sparsity"):
+    with pytest.raises(BadInput, match=r"unfinished run whose sparsity was 0\.5"):
         compress(files.base, files.root / "out", Settings(0.7, **QUICK))
     compress(files.base, files.root / "out", Settings(**QUICK))
     assert fitted == [0, 1, 1]

@@ -118,7 +118,7 @@ def test_it_goes_on_after_a_kill(run, files):
     plain = os.environ | {"SAMEBITS_ISA": "portable", "ATEN_CPU_CAPABILITY": "default"}
     assert subprocess.run([sys.executable, "-c", code, *map(str, arguments)], env=plain).returncode == -signal.SIGKILL
     assert not (files.root / "a").exists()
-    assert "unfinished run with another seed" in run("a", *options, "--seed", 9).err
+    assert "unfinished run whose seed was 0" in run("a", *options, "--seed", 9).err
     assert "resumed after step 2" in run("a", *options).err
     assert run("b", *options).status == 0
     assert listing(files.root / "a") == listing(files.root / "b")

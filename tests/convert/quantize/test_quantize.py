@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 import torch
 from conftest import write_tokenizer
-from helpers import assert_same, edit_json, edit_tensors, listing, relative_error, tiny, torchrun
+from helpers import assert_same, edit_json, edit_tensors, flip_byte, listing, relative_error, tiny, torchrun
 from transformers import AutoModelForCausalLM
 from triton_backend import needs_gpu
 
@@ -14,7 +14,7 @@ from samebits.convert.quantize.fitting import Fitter
 from samebits.convert.synthetic import write_sources
 from samebits.sparse_ops import BadInput, Damaged, DenseLinear, formats, seeded
 from samebits.sparse_ops.model.matrix import Matrix
-from samebits.verify import get_hash
+from samebits.verify import get_hash, verify_checkpoint
 from samebits.verify.quality import agreement
 
 QUICK = {"samples": 16, "context": 64}
@@ -129,13 +129,36 @@ def test_compiled(folder):
     assert_same(torch.compile(model, backend="aot_eager")(IDS, use_cache=False).logits, model(IDS).logits)
 
 
-def test_another_base_model_is_noticed(folder, tmp_path, cli):
+@pytest.mark.parametrize("change", [lambda x: x.flip(0), lambda x: x / 3])
+def test_another_base_model_is_noticed(folder, tmp_path, cli, change):
     def shuffle(weights):
-        weights[name] = weights[name := "model.layers.1.mlp.up_proj.weight"].flip(0)
+        weights[name] = change(weights[name := "model.layers.1.mlp.up_proj.weight"])
 
     edit_tensors((base := make_base(tmp_path)) / "model.safetensors", shuffle)
     result = cli("verify", folder / "q", "--base_model", base, "--devices", "cpu")
     assert (result.status, "not quantized from this base model" in result.out) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "factor"),
+    [
+        ("model.layers.0.input_layernorm.weight", 3, 1000),
+        ("model.norm.weight", slice(110), 0),
+        ("model.layers.0.self_attn.v_proj.weight", ..., 1e-22),
+        ("model.layers.1.mlp.down_proj.weight", ..., 1e-3),
+        ("model.embed_tokens.weight", ..., 0),
+    ],
+)
+def test_its_own_base_model_is_accepted(tmp_path, name, part, factor):
+    base = make_base(tmp_path, tie_word_embeddings=False)
+    edit_tensors(base / "model.safetensors", lambda weights: weights[name][part].mul_(factor))
+    quantize(base, tmp_path / "q", Settings(3, samples=4, context=32))
+    assert verify_checkpoint(tmp_path / "q", devices=["cpu"], tokens=2, base_model=base).problems == []
+
+
+def test_fitted_text_is_not_called_held_out(folder, tmp_path):
+    (text := tmp_path / "same.txt").write_text("w7 " * 500)
+    assert quantize(folder / "base", tmp_path / "q", Settings(5, 2, 32), calibration_file=text).quality is None
 
 
 def test_only_its_files_name_the_new_version(folder, files, tmp_path):
@@ -170,8 +193,12 @@ def test_an_interrupted_run_goes_on(folder, tmp_path, monkeypatch, stop_at):
     monkeypatch.setattr(Fitter, "block", fit_or_stop)
     with pytest.raises(KeyboardInterrupt):
         quantize(folder / "base", tmp_path / "q", Settings(**QUICK))
-    with pytest.raises(BadInput, match="unfinished run with another bits"):
+    with pytest.raises(BadInput, match=r"unfinished run whose bits was 4\.5"):
         quantize(folder / "base", tmp_path / "q", Settings(5, **QUICK))
+    flip_byte(piece := tmp_path / "q.partial/layers/model.embed_tokens.pt", middle := piece.stat().st_size // 3)
+    with pytest.raises(BadInput, match=r"embed_tokens\.pt is damaged"):
+        quantize(folder / "base", tmp_path / "q", Settings(**QUICK))
+    flip_byte(piece, middle)
     assert quantize(folder / "base", tmp_path / "q", Settings(**QUICK)).model_hash == get_hash(load(folder / "q"))
     assert (len(fitted), [x.name for x in tmp_path.iterdir()]) == (3, ["q"])
 
@@ -208,6 +235,7 @@ def test_dead_layers_huge_columns_and_two_tokens(tmp_path):
         quantize(base, tmp_path / "q", Settings(8.1, **amount), overwrite=True)
         stock = AutoModelForCausalLM.from_pretrained(base)(IDS).logits.detach()
         assert relative_error(load(tmp_path / "q")(IDS).logits, stock) < 0.1
+        assert not load(tmp_path / "q").model.layers[0].self_attn.v_proj.weight.any()
 
 
 @pytest.mark.parametrize(

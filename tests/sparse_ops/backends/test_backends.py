@@ -108,7 +108,8 @@ def test_the_worst_case_of_the_overflow_bound(name, sparse, tokens, every):
 @example(m=401, n=1025, tokens=1, size=1.0, biased=False)
 def test_the_byte_rule(name, bits, m, n, tokens, size, biased):
     bias = seeded.uniform((m,), 2) if biased else None
-    agree(name, "linear", activations(tokens, n, size), seeded_codes(m, n, bits, "codes"), bias)
+    (matrix := seeded_codes(m, n, bits, "codes")).scales[1::7] = 0
+    agree(name, "linear", activations(tokens, n, size), matrix, bias)
 
 
 @backends_for("linear")

@@ -48,7 +48,7 @@ def test_the_product_is_that_of_its_floats(n):
     [
         ("values", -128, "holds -128"),
         *(("column_scales", x, "outside 2\\^-20") for x in (0, 2.0**21, -(2.0**-21), math.nan)),
-        *(("scales", x, "below 2\\^-60") for x in (0, -1)),
+        *(("scales", x, "below 2\\^-60") for x in (2.0**-61, -1)),
         ("scales", math.inf, "infinity"),
     ],
 )
