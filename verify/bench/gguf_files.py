@@ -102,7 +102,7 @@ def importance(model: FloatModel, ids: Tensor) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     stream, rename = model.embed(ids), _renamer(model.base.config)
     for index, layout in enumerate(model.base.architecture.blocks):
-        block, sums = model.block(index), {name: torch.zeros(n) for name, (_, n) in layout.shapes.items()}
+        block, sums = model.block(index, quick=True), {name: torch.zeros(n) for name, (_, n) in layout.shapes.items()}
         for i, x in enumerate(stream):
             with watching(block, [f">{name}" for name in sums]) as seen:
                 stream[i] = model.run(block, x)
