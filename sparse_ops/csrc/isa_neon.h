@@ -33,7 +33,7 @@ template <class Value, class Use> INLINE void expand(const Value*& values, const
 template <int SIZE> INLINE Bytes repeated(const uint8_t* bytes) { return Bytes(Longs{} + load<uint64_t>(bytes)); }
 
 template <int BITS> INLINE Bytes look_up(const int8_t* table, Bytes codes) {
-    codes &= (1 << BITS) - 1;
+    codes &= uint8_t((1 << BITS) - 1);
     if constexpr (BITS == 6) return Bytes(vqtbl4q_s8(vld1q_s8_x4(table), codes));
     else if constexpr (BITS == 5) return Bytes(vqtbl2q_s8(vld1q_s8_x2(table), codes));
     else return Bytes(vqtbl1q_s8(vld1q_s8(table), codes));

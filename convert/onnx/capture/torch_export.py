@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor, nn
 from torch.export import Dim, ExportedProgram
-from torch.export._patches import register_gru_while_loop_decomposition, register_lstm_while_loop_decomposition
 from torch.fx.experimental import _config as shape_settings
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
@@ -87,11 +86,13 @@ def _few_assumptions() -> Iterator[None]:
 
     It would unroll an LSTM, which fixes the length, and choose a convolution by whether the batch is below 16.
     """
+    from torch.export import _patches  # here, since the torch 2.10 of .ci/emulated lacks it
+
     with (
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
         torch.backends.nnpack.flags(enabled=False),
-        register_lstm_while_loop_decomposition(),
-        register_gru_while_loop_decomposition(),
+        _patches.register_lstm_while_loop_decomposition(),
+        _patches.register_gru_while_loop_decomposition(),
         shape_settings.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
     ):
         yield
