@@ -1,4 +1,4 @@
-// What the driver asks of an instruction set. Each isa_*.cpp fills one `Kernels` from the kernel_*.h templates.
+// What the driver asks of an instruction set. Each file in isa/ fills one `Kernels` from the kernel_*.h templates.
 // The driver has checked every size, and owns all threads and memory.
 #pragma once
 

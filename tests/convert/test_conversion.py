@@ -202,6 +202,6 @@ def test_weights_that_could_overflow_are_refused_despite_their_hashes(files):
 def test_other_folders_are_refused(files):
     with pytest.raises(BadInput, match="not a samebits checkpoint"):
         load(files.base)
-    edit_json(files.checkpoint / "config.json", format_version=2)
+    edit_json(files.checkpoint / "config.json", format_version=3)
     with pytest.raises(BadInput, match="upgrade samebits"):
         load(files.checkpoint)

@@ -101,7 +101,7 @@ def test_whole_models(files, clean, cli, monkeypatch):
     sources = [pickled(model, files.root / "whole.pt"), pickled(model.state_dict(), files.root / "state")]
     for source in (*sources, files.root / "around/saved", files.root / "around"):
         assert converted(files, source) == clean
-        assert "1/mlp.up_proj" in cli("inspect", source).out
+        assert "1/mlp.up_proj" in cli("inspect", source, "--layers").out
     with pytest.raises(BadInput, match="tensor_type is legacy"):
         convert(files.base, sources[0], files.root / "other", tensor_type="legacy")
     with pytest.raises(BadInput, match="nor a whole model with compressed layers"):

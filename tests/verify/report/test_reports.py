@@ -49,7 +49,9 @@ def test_html(report):
 
 @pytest.mark.parametrize("subject", ["checkpoint", "factors", "onnx", "onnx/model.onnx"])
 def test_inspect(cli, files, subject):
-    result = cli("inspect", files.root / subject, "--plot", files.root / "plot.png")
+    result = cli(
+        "inspect", files.root / subject, "--plot", files.root / "plot.png", *["--layers"] * (subject == "factors")
+    )
     model = load(files.checkpoint)
     expected = {"checkpoint": get_hash(model), "factors": f"{model.model.layers[0].mlp.up_proj.density:.1%}"}
     assert expected.get(subject, "2 Attend") in result.out

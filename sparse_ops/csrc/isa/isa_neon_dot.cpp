@@ -1,5 +1,5 @@
 // NEON with `sdot`: Graviton 2, Raspberry Pi 5, Apple M1 and later.
-#include "kernels.h"
+#include "../kernels.h"
 
 #if defined(__aarch64__)
 #include <arm_neon.h>
@@ -16,7 +16,7 @@ constexpr char NAME[] = "neon-dot";
 
 INLINE Ints dot(Ints sums, Bytes weights, Bytes x) { return vdotq_s32(sums, int8x16_t(weights), int8x16_t(x)); }
 
-#include "kernel_table.h"
+#include "../kernel_table.h"
 
 }  // namespace
 }  // namespace samebits

@@ -1,5 +1,5 @@
 // NEON: every 64-bit Arm processor.
-#include "kernels.h"
+#include "../kernels.h"
 
 #if defined(__aarch64__)
 #include <arm_neon.h>
@@ -17,7 +17,7 @@ INLINE Ints dot(Ints sums, Bytes weights, Bytes x) {
     return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 }
 
-#include "kernel_table.h"
+#include "../kernel_table.h"
 
 }  // namespace
 }  // namespace samebits

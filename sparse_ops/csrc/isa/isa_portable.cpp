@@ -1,5 +1,5 @@
 // No intrinsics: whatever the compiler makes of 128-bit vectors on any little-endian processor.
-#include "kernels.h"
+#include "../kernels.h"
 
 namespace samebits {
 namespace {
@@ -12,8 +12,8 @@ constexpr int BYTE_BIAS = 0, BYTE_ROW_TOKENS = 2, PANEL_VECTORS = 2, PANEL_TOKEN
 
 template <class Value> constexpr int EXPANDED = 8;
 
-#include "kernel_vectors.h"
-#include "decoder/kernel_masks.h"
+#include "../kernel_vectors.h"
+#include "../decoder/kernel_masks.h"
 
 template <class V> INLINE void pin(V&) {}
 INLINE Doubles widen_floats(HalfFloats v) { return __builtin_convertvector(v, Doubles); }
@@ -72,7 +72,7 @@ INLINE Bytes low_bytes(const Ints (&four)[4]) {
     return bytes;
 }
 
-#include "kernel_table.h"
+#include "../kernel_table.h"
 
 }  // namespace
 }  // namespace samebits

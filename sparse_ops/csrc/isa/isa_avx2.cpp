@@ -1,5 +1,5 @@
 // AVX2: Haswell, Zen and later.
-#include "kernels.h"
+#include "../kernels.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -17,8 +17,8 @@ constexpr int BYTE_BIAS = 0, BYTE_ROW_TOKENS = 2, PANEL_VECTORS = 4, PANEL_TOKEN
 
 template <class Value> constexpr int EXPANDED = WORD;
 
-#include "kernel_vectors.h"
-#include "decoder/kernel_masks.h"
+#include "../kernel_vectors.h"
+#include "../decoder/kernel_masks.h"
 
 INLINE Ints round_to_ints(Floats v) { return Ints(_mm256_cvtps_epi32(v)); }
 template <class V> INLINE void pin(V& v) { asm("" : "+x"(v)); }
@@ -86,7 +86,7 @@ INLINE Bytes low_bytes(const Ints (&four)[4]) {
     return Bytes(__builtin_shuffle(Ints(_mm256_packs_epi16(shorts(0), shorts(2))), Ints{0, 4, 1, 5, 2, 6, 3, 7}));
 }
 
-#include "kernel_table.h"
+#include "../kernel_table.h"
 
 }  // namespace
 }  // namespace samebits

@@ -1,5 +1,5 @@
 // AVX-512 with VNNI and VBMI2: Ice Lake, Zen 4 and later.
-#include "kernels.h"
+#include "../kernels.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -17,7 +17,7 @@ constexpr int BYTE_BIAS = 128, BYTE_ROW_TOKENS = 6, PANEL_VECTORS = 4, PANEL_TOK
 
 template <class Value> constexpr int EXPANDED = 64 / sizeof(Value);
 
-#include "kernel_vectors.h"
+#include "../kernel_vectors.h"
 
 INLINE Ints round_to_ints(Floats v) { return Ints(_mm512_cvtps_epi32(v)); }
 template <class V> INLINE void pin(V& v) { asm("" : "+v"(v)); }
@@ -110,7 +110,7 @@ INLINE Bytes low_bytes(const Ints (&four)[4]) {
     return Bytes(__builtin_shuffle(Ints(_mm512_packs_epi16(shorts(0), shorts(2))), lane % 4 * 4 + lane / 4));
 }
 
-#include "kernel_table.h"
+#include "../kernel_table.h"
 
 }  // namespace
 }  // namespace samebits
