@@ -76,7 +76,7 @@ def convert_layers(
 ) -> Iterator[tuple[str, nn.Module]]:
     """Every module that holds tensors, by name. `bits` may be given for each layer; integers stay as they are."""
     model = base.architecture
-    shapes = model.projections() | model.tables()
+    shapes = model.layers()
     # Those that are not plain floats come first, so that a bad file is found at once.
     for name in sorted(shapes, key=lambda name: name not in base.layers):
         m, n, biased = shapes[name]

@@ -79,9 +79,14 @@ def exp(x: Tensor) -> Tensor:
     return torch.where(x < EXP_FLOOR, 0.0, polynomial(rest, EXP_TERMS) * power)
 
 
+def peak_gain(x: Tensor) -> Tensor:
+    """What takes each vector's peak to 2^18."""
+    return divide(PEAK, x.abs().amax(-1, keepdim=True).clamp(min=PEAK_FLOOR))
+
+
 def squares(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The float64 integers `round(x * gain)^2`, and the `gain` that takes each vector's peak to 2^18."""
-    gain = divide(PEAK, x.abs().amax(-1, keepdim=True).clamp(min=PEAK_FLOOR))
+    """The float64 integers `round(x * gain)^2`, and that `gain`."""
+    gain = peak_gain(x)
     coarse = (x * gain).round().double()
     return coarse * coarse, gain
 

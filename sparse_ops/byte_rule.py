@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .arithmetic import PEAK, PEAK_FLOOR, Quantised, divide, flush
+from .arithmetic import PEAK, Quantised, divide, flush, peak_gain
 
 RUN = 64  # its sums of integers up to 2^18 are exact in float32
 LARGEST = 127.0  # of either operand; 127 · 127 · 2^17 fits int32
@@ -32,7 +32,7 @@ def hadamard(x: Tensor) -> Tensor:
 def quantise(x: Tensor, column_scales: Tensor) -> Quantised:
     """Vectors [..., n] to integers [..., padded n] of at most `LARGEST`."""
     scaled = x * column_scales.float()
-    gain = divide(PEAK, scaled.abs().amax(-1, keepdim=True).clamp(min=PEAK_FLOOR))
+    gain = peak_gain(scaled)
     mixed = hadamard((scaled * gain).round().double()).float()
     step = divide(mixed.abs().amax(-1, keepdim=True).clamp(min=PEAK), LARGEST)
     return Quantised((mixed / step).round().to(torch.int16), step / gain)

@@ -97,7 +97,7 @@ def _check_sources(verdict: Verdict, model: SamebitsForCausalLM, base: BaseModel
     """`quantize` does not repeat from machine to machine, so its layers are only held near the base model's."""
     status("rebuilding from the sources")
     matrices = {name: x.matrices()[0].packed for name, x in model.named_modules() if isinstance(x, Weighted)}
-    shapes = base.architecture.projections() | base.architecture.tables()
+    shapes = base.architecture.layers()
     fitted = {name: x.stored_on("cpu") for name, x in matrices.items() if isinstance(x, Int8) and name in shapes}
     if name := next((name for name, x in fitted.items() if not _is_near(x, base.dense(name, *shapes[name][:2]))), None):
         verdict.problems.append(f"the checkpoint was not quantized from this base model: {name} is far from its weight")

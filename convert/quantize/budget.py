@@ -21,10 +21,6 @@ def _layer_bytes(name: str, shape: Projection, bits: int) -> int:
     return shape.m * (padded(shape.n) // RUN * run_bytes + 4) + 2 * shape.n + tensors * (len(name) + ENTRY)
 
 
-def _layers(model: Architecture) -> dict[str, Projection]:
-    return model.projections() | model.tables()
-
-
 def _other_bytes(model: Architecture) -> int:
     """Norms and their epsilons, biases, RoPE, and the shards' own headers."""
     vectors = {name: shape[0] for name, shape in model.tensor_shapes().items() if len(shape) == 1}
@@ -34,7 +30,7 @@ def _other_bytes(model: Architecture) -> int:
 
 def spare_bytes(model: Architecture, bits: float) -> int:
     """What is left once every layer has the narrowest codes."""
-    least = _other_bytes(model) + sum(_layer_bytes(name, x, min(ERRORS)) for name, x in _layers(model).items())
+    least = _other_bytes(model) + sum(_layer_bytes(name, x, min(ERRORS)) for name, x in model.layers().items())
     if (spare := int(bits * count_parameters(model) / 8) - least) < 0:
         needed = math.ceil(800 * least / count_parameters(model)) / 100
         raise BadInput(
@@ -45,7 +41,7 @@ def spare_bytes(model: Architecture, bits: float) -> int:
 
 def share_bits(model: Architecture, sensitivities: Mapping[str, float], bits: float) -> dict[str, int]:
     """Each layer's bits. Its part of the loss is taken to be its sensitivity times `ERRORS`."""
-    layers, wider = _layers(model), dict(pairwise(ERRORS))
+    layers, wider = model.layers(), dict(pairwise(ERRORS))
     sizes = {
         name: {b: _layer_bytes(name, x, b) - _layer_bytes(name, x, min(ERRORS)) for b in ERRORS}
         for name, x in layers.items()

@@ -100,5 +100,5 @@ def quantize(
         def read(name: str, *shape: int) -> Packed:
             return packed({part: x.clone() for part, x in job.work.saved(_piece(name))[name].items()})  # type: ignore[index]
 
-        source = base.with_layers({name: partial(read, name) for name in layout.projections() | layout.tables()})
+        source = base.with_layers({name: partial(read, name) for name in layout.layers()})
         return job.ranks.from_first(partial(job.write, source, 16, progress))

@@ -19,7 +19,6 @@ MULTIPLIERS, SHIFTS = 32, 8
 CURVES = {2: (19, 947), 3: (31, 962), 4: (37, 962), 5: (36, 965), 6: (36, 972)}
 
 
-@cache
 def _levels(bits: int) -> list[list[int]]:
     """In whole numbers, so that no machine has a say."""
     (cubic, fall), end = CURVES[bits], 2**bits * SHIFTS

@@ -67,6 +67,10 @@ class Architecture:
         """The embedding, and the head if it has a matrix of its own."""
         return dict.fromkeys([EMBEDDING] if self.tied else [EMBEDDING, HEAD], Projection(self.vocabulary, self.width))
 
+    def layers(self) -> dict[str, Projection]:
+        """All that have a matrix."""
+        return self.projections() | self.tables()
+
     def norms(self) -> dict[str, int]:
         widths = {f"model.layers.{i}.{name}": x for i, one in enumerate(self.blocks) for name, x in one.norms.items()}
         return widths | {LAST_NORM: self.width}

@@ -40,8 +40,12 @@ def _exp(g: Writer, x: Name) -> Name:
     return g.Where(x < spec.EXP_FLOOR, 0.0, _polynomial(rest, spec.EXP_TERMS, np.float32) * power)
 
 
+def _peak_gain(g: Writer, x: Name) -> Name:
+    return spec.PEAK / g.Max(g.ReduceMax(g.Abs(x), LAST), spec.PEAK_FLOOR)
+
+
 def _squares(g: Writer, x: Name) -> tuple[Name, Name]:
-    gain = spec.PEAK / g.Max(g.ReduceMax(g.Abs(x), LAST), spec.PEAK_FLOOR)
+    gain = _peak_gain(g, x)
     coarse = g.Round(x * gain).to(np.float64)
     return coarse * coarse, gain
 
@@ -99,7 +103,7 @@ def _hadamard(g: Writer, x: Name) -> Name:
 def QuantiseBytes(g: Writer, x: Name, column_scales: Name) -> tuple[Name, Name]:
     """[batch, tokens, n] to `integers + 128`, padded to whole runs, and the scale."""
     scaled = x * column_scales
-    gain = spec.PEAK / g.Max(g.ReduceMax(g.Abs(scaled), LAST), spec.PEAK_FLOOR)
+    gain = _peak_gain(g, scaled)
     padding = g.Concat([0] * 5, g.Mod(g.Neg(g.Shape(column_scales)), byte_rule.RUN), axis=0)
     mixed = _hadamard(g, g.Pad(g.Round(scaled * gain), padding))
     step = g.Max(g.ReduceMax(g.Abs(mixed), LAST), spec.PEAK) / byte_rule.LARGEST
