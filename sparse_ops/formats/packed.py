@@ -7,10 +7,10 @@ from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .. import arithmetic
 from ..errors import BadInput
+from . import huge_pages
 
 WORD = 64  # columns; the kernels pad each row to a multiple
 CHUNK = 2**20  # elements handled at once, so that temporaries stay small
@@ -39,7 +39,7 @@ def with_slack(values: Tensor, columns: int) -> Tensor:
     room = values.untyped_storage().nbytes() // values.element_size() - first - count
     if values.is_contiguous() and first >= before and room >= after:
         return values
-    return pad(values.flatten(), (before, after))[before : before + count].view(values.shape)
+    return huge_pages.zeros(before + count + after, values)[before : before + count].view(values.shape).copy_(values)
 
 
 def check_finite(x: Tensor, what: str) -> None:
