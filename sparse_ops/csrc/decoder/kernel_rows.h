@@ -2,7 +2,7 @@
 // checkpoint's layout, so one token runs at the speed of memory.
 
 constexpr int ROW_GROUP = 4;  // rows that share one pass over the activations
-constexpr Index PREFETCH_BYTES = 4096;
+constexpr Index PREFETCH_BYTES = 10 << 10;  // at 4 kB, 4-bit weights came a tenth slower
 
 // A group's rows are several short streams, which the hardware prefetcher follows badly. This runs ahead of them
 // through one array, a little at each step, so that memory is busy all through the multiplying.

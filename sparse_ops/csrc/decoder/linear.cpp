@@ -6,7 +6,7 @@
 namespace samebits {
 namespace {
 
-constexpr Index TASK_BYTES = 32 << 10;
+constexpr Index TASK_BYTES = 128 << 10;
 
 Index rows_a_task(const Step& s, int threads) {
     const Matrix& m = s.matrix;
