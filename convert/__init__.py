@@ -2,11 +2,12 @@
 
 from .conversion import convert
 from .exporting import export_hf, export_legacy
-from .hf import SamebitsForCausalLM, load, patch_model
+from .hf import SamebitsForCausalLM, SamplerProcessor, load, patch_model
 from .onnx import export_onnx, from_onnx, make_reproducible, save_onnx
 
 __all__ = [
     "SamebitsForCausalLM",
+    "SamplerProcessor",
     "convert",
     "export_hf",
     "export_legacy",

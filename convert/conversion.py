@@ -12,7 +12,8 @@ from . import hub
 from .building import LayerReport, Progress, convert_layers
 from .checkpoint import artifacts
 from .checkpoint.assemble import named_tensors
-from .checkpoint.storage import stored_bytes, write_checkpoint
+from .checkpoint.storage import stored_bytes
+from .checkpoint.writing import write_checkpoint
 from .digest import map_digest, tensor_digest
 from .sources import open_source
 from .sources.base import BaseModel

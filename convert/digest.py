@@ -9,14 +9,21 @@ import torch
 from torch import Tensor
 
 
-def tensor_digest(tensor: Tensor) -> str:
-    """Over a line such as `float32[2,3]`, then the little-endian bytes in row order. Sparse tensors count as dense."""
-    dense = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg()
-    digest = hashlib.sha256(f"{str(dense.dtype).removeprefix('torch.')}[{','.join(map(str, dense.shape))}]\n".encode())
-    flat = dense.flatten()
+def start_digest(dtype: torch.dtype, shape: Iterable[int]) -> Any:
+    """Over a line such as `float32[2,3]`. The tensor's bytes are to follow."""
+    return hashlib.sha256(f"{str(dtype).removeprefix('torch.')}[{','.join(map(str, shape))}]\n".encode())
+
+
+def tensor_bytes(tensor: Tensor) -> memoryview:
+    """Little-endian, in row order. Sparse tensors count as dense."""
+    flat = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().flatten()
     if flat.stride() != (1,):
         flat = flat.clone(memory_format=torch.contiguous_format)
-    digest.update(flat.view(torch.uint8).numpy().data)
+    return flat.view(torch.uint8).numpy().data
+
+
+def tensor_digest(tensor: Tensor) -> str:
+    (digest := start_digest(tensor.dtype, tensor.shape)).update(tensor_bytes(tensor))
     return digest.hexdigest()
 
 

@@ -1,30 +1,45 @@
 """A model's name or path as a folder, and the small files in it."""
 
 import json
+import re
 from pathlib import Path
-from typing import Any
-
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError
-from transformers import AutoTokenizer, GenerationConfig
+from typing import TYPE_CHECKING, Any
 
 from ..sparse_ops import BadInput
 
+if TYPE_CHECKING:
+    from transformers import GenerationConfig
+
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+FILE_SUFFIXES = (".onnx", ".pt", ".safetensors")
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
+def is_hub_name(name: str | Path) -> bool:
+    """`owner/name`, or any name with `@revision`. A path that is there, or whose folder is, is not one."""
+    found = isinstance(name, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(@.+)?", name)
+    if not found or Path(name).exists():
+        return False
+    return bool(found[2] or (found[1] and not Path(found[1]).is_dir() and Path(name).suffix not in FILE_SUFFIXES))
+
+
 def resolve(name: str | Path, patterns: list[str], **hub_options: Any) -> Path:
-    """The folder itself, or a hub model's folder in the cache, with the files that match."""
+    """The folder itself, or a hub model's folder in the cache, with the files that match. It may be `name@revision`."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path
     if path.exists():
         raise BadInput(f"{name} is a file, not a model's folder")
-    if isinstance(name, Path) or name.count("/") > 1 or name.startswith((".", "/", "~")):
+    repository, _, revision = str(name).partition("@")
+    if isinstance(name, Path) or repository.count("/") > 1 or name.startswith((".", "/", "~")):
         raise BadInput(f"{name} does not exist")
+    if revision and hub_options.setdefault("revision", revision) != revision:
+        raise BadInput(f"{name} names another revision than {hub_options['revision']}")
+    from huggingface_hub import snapshot_download  # as the imports below, only where it is needed: it is slow
+    from huggingface_hub.errors import GatedRepoError
+
     try:
-        return Path(str(snapshot_download(name, allow_patterns=patterns, **hub_options)))
+        return Path(str(snapshot_download(repository, allow_patterns=patterns, **hub_options)))
     except GatedRepoError as error:
         raise BadInput(f"{name} is gated: ask for access on its hub page, and log in with `hf auth login`") from error
     except Exception as error:  # the hub's, its HTTP client's and the name validator's errors
@@ -54,14 +69,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def parse_generation_config(settings: dict[str, Any], source: Path) -> GenerationConfig:
+def parse_generation_config(settings: dict[str, Any], source: Path) -> "GenerationConfig":
+    from transformers import GenerationConfig
+
     try:
         return GenerationConfig.from_dict(settings)
     except Exception as error:  # transformers' validators have no common base class
         raise BadInput(f"{source}: its generation config is not valid: {' '.join(str(error).split())}") from error
 
 
-def read_generation_config(folder: Path) -> GenerationConfig | None:
+def read_generation_config(folder: Path) -> "GenerationConfig | None":
     path = folder / "generation_config.json"
     return parse_generation_config(read_json(path), path) if path.exists() else None
 
@@ -69,8 +86,12 @@ def read_generation_config(folder: Path) -> GenerationConfig | None:
 def read_tokenizer(folder: Path) -> Any | None:
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         return None
+    from transformers import AutoTokenizer, PreTrainedConfig
+
+    # A checkpoint's tokenizer names its own class, and transformers may not know our config yet.
+    config = {"config": PreTrainedConfig()} if (folder / "samebits.json").exists() else {}
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **config)
     except Exception as error:  # the tokenizers library raises a bare Exception
         for name in TOKENIZER_FILES:
             refuse_lfs_pointer(folder / name)

@@ -22,6 +22,7 @@ class ReceiptKind(NamedTuple):
 CHECKPOINT = ReceiptKind(
     "a checkpoint", "verify CKPT", {"receipt_version": 1, "arithmetic_version": arithmetic.VERSION}
 )
+GENERATION = CHECKPOINT._replace(versions=CHECKPOINT.versions | {"receipt_version": 2})
 GENERAL = {"general_arithmetic_version": general.VERSION}
 GRAPH = ReceiptKind("an ONNX model", "verify MODEL.onnx", {"receipt_version": 1} | GENERAL)
 TRAINING = ReceiptKind("a fine-tuning", "finetune", {"finetune_version": 1} | GENERAL)
@@ -41,7 +42,7 @@ def read_receipt(path: Path, kind: ReceiptKind) -> dict[str, Any]:
 
     content = read_json(path)
     json.loads(path.read_bytes(), object_pairs_hook=once_each)
-    if not kind.versions.keys() <= content.keys() and content.get("receipt_version", 1) == 1:
+    if not kind.versions.keys() <= content.keys() and content.get("receipt_version", 1) in (1, 2):
         other = next((x for x in (CHECKPOINT, GRAPH, TRAINING) if x.versions.keys() <= content.keys()), None)
         hint = f", but of {other.subject}; replay it with `samebits {other.command} --replay`" if other else ""
         raise BadInput(f"{path} is not the receipt of {kind.subject}{hint}")

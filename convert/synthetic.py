@@ -16,7 +16,8 @@ from ..sparse_ops.model.architecture import Architecture
 from ..sparse_ops.model.matrix import Matrix
 from ..sparse_ops.model.modules import Embedding, Linear, RMSNorm
 from .checkpoint.assemble import tensors_of
-from .checkpoint.config import architecture, from_stock, parse_base_config, parse_config
+from .checkpoint.config import from_stock, parse_base_config, parse_config
+from .checkpoint.layout import architecture
 from .hf import SamebitsForCausalLM
 from .sources.factor_files import short_name, write_factors
 

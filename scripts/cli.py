@@ -15,13 +15,13 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from samebits.scripts.startup import start_quickly
+
 OK, DIFFERENT, BAD_INPUT, CRASHED, INTERRUPTED = 0, 1, 2, 3, 130
 # The arguments, of any command, that name what it reads.
-INPUTS = (
-    "checkpoint",
-    "subject",
-    "also",
-    "path",
+CHECKPOINTS = ("checkpoint", "subject", "path", "also", "draft")
+INPUTS: tuple[str, ...] = (
+    *CHECKPOINTS,
     "base_model",
     "tensors_path",
     "calibration",
@@ -30,6 +30,7 @@ INPUTS = (
     "inputs",
     "replay",
 )
+INPUTS += ("messages", "prompts", "schema")
 
 
 class _Console(Console):
@@ -53,7 +54,16 @@ def overwrite_option(parser: argparse.ArgumentParser) -> None:
     option(parser, "overwrite", action="store_true", help="replace an existing output")
 
 
-def device_option(parser: argparse.ArgumentParser) -> None:
+def revision_option(parser: Any) -> None:
+    option(parser, "revision", help="the hub model's branch, tag or commit; any hub name also takes NAME@REVISION")
+
+
+def checkpoint_argument(parser: argparse.ArgumentParser, metavar: str = "CKPT") -> None:
+    parser.add_argument("checkpoint", metavar=metavar, help="a path, or a hub name")
+    revision_option(parser)
+
+
+def device_option(parser: Any) -> None:
     option(parser, "device", default="cpu", help="cpu (the default), cuda or cuda:N")
 
 
@@ -116,8 +126,34 @@ def _inputs(args: argparse.Namespace) -> Iterator[Any]:
         yield from given if isinstance(given, list) else [given]
 
 
+def _fetch(args: argparse.Namespace) -> None:
+    """Turns each checkpoint's hub name into its folder in the cache. `args.names` keeps what was given."""
+    from samebits.convert.checkpoint.opening import find_checkpoint
+    from samebits.convert.hub import is_hub_name
+    from samebits.sparse_ops import BadInput
+
+    if getattr(args, "revision", None) is not None:
+        first = next(name for name in (*CHECKPOINTS, "base_model") if getattr(args, name, None) is not None)
+        if (
+            "@" in (given := getattr(args, first))
+            or os.path.exists(given)
+            or not is_hub_name(f"{given}@{args.revision}")
+        ):
+            raise BadInput(f"--revision goes with a hub name that has none, not with {given}")
+        setattr(args, first, f"{given}@{args.revision}")
+
+    def found(name: str) -> str:
+        return str(find_checkpoint(name)) if is_hub_name(name) else name
+
+    args.names = {name: given for name in CHECKPOINTS if (given := getattr(args, name, None)) is not None}
+    for name, given in args.names.items():
+        setattr(args, name, list(map(found, given)) if isinstance(given, list) else found(given))
+
+
 def run_command(run: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
     try:
+        if getattr(args, "starts_quickly", False):
+            start_quickly()
         from transformers.utils import logging
 
         from samebits.convert.staging import reading
@@ -128,8 +164,10 @@ def run_command(run: Callable[[argparse.Namespace], int], args: argparse.Namespa
         if not sys.stderr.isatty():
             logging.disable_progress_bar()
         try:
-            with naming_full_disks(), reading(*_inputs(args)):
-                code = run(args)
+            with naming_full_disks():
+                _fetch(args)
+                with reading(*_inputs(args)):
+                    code = run(args)
             sys.stdout.flush()
             return code
         except (BadInput, OSError) as error:

@@ -3,10 +3,13 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
 
 from samebits.scripts.cli import run_command
 from samebits.scripts.commands import (
     bench,
+    chat,
     compress,
     convert,
     demo,
@@ -17,16 +20,19 @@ from samebits.scripts.commands import (
     inspect_files,
     quantize,
     selftest,
+    serve,
     verify,
 )
 from samebits.scripts.once import refuse_repeats
 
-COMMANDS = (quantize, compress, convert, export, verify, generate, eval, finetune, bench, inspect_files, selftest, demo)
+COMMANDS: tuple[Any, ...] = (quantize, compress, convert, export, verify, generate, chat, serve, eval, finetune, bench)
+COMMANDS += (inspect_files, selftest, demo)
 
 
 def make_parser() -> argparse.ArgumentParser:
     epilog = "Exit status: 0 success, 1 hashes differ, 2 bad input, 3 a fault in samebits."
     parser = argparse.ArgumentParser(prog="samebits", description=__doc__, epilog=epilog)
+    parser.add_argument("--version", action="version", version=f"samebits {version('samebits')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:
         own = commands.add_parser(

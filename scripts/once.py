@@ -6,7 +6,7 @@ from typing import Any
 from samebits.scripts.cli import INPUTS
 
 # Someone who repeats one of these may well mean both. Of any other setting, the last counts, as scripts expect.
-ONCE = (*INPUTS, "prompt", "expect", "devices", "blocks")
+ONCE = (*INPUTS, "prompt", "system", "revision", "expect", "devices", "blocks")
 
 
 class _Store(argparse.Action):

@@ -1,6 +1,8 @@
 """The quantised key and value cache: pages that sequences take and give back, laid out as the kernels read them."""
 
 import heapq
+import math
+import mmap
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +24,16 @@ HEADER = 3  # columns of `Slots.table` before the pages
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """On a CPU, a large cache takes its memory only as it fills."""
+    if (size := math.prod(shape) * dtype.itemsize) < 2**24 or torch.device(device).type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    try:
+        return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=dtype).view(shape)
+    except (OSError, OverflowError) as error:
+        raise BadInput(f"this machine has no room for a cache of {size / 1e9:,.0f} GB") from error
 
 
 @dataclass(eq=False)
@@ -51,8 +63,9 @@ class KVCache:
     def __init__(self, layers: int, kv_heads: int, head_dim: int, device: torch.device | str, pages: int = 0) -> None:
         self.head_dim, self.padded_dim, self.kv_heads = head_dim, -(-head_dim // 16) * 16, kv_heads
         shape = (layers, kv_heads, 2)
-        self.integers = torch.zeros(*shape, pages * PAGE * self.padded_dim, dtype=torch.int16, device=device)
-        self.scales = torch.zeros(*shape, pages * PAGE, dtype=torch.float32, device=device)
+        self.integers = _zeros((*shape, pages * PAGE * self.padded_dim), torch.int16, device)
+        self.scales = _zeros((*shape, pages * PAGE), torch.float32, device)
+        self.page_bytes = math.prod(shape) * PAGE * (2 * self.padded_dim + 4)
         self.capacity = pages * PAGE
         self._free = list(range(pages))  # a heap, so that a lone sequence's pages follow one another
         self._users: Counter[int] = Counter()
@@ -70,9 +83,24 @@ class KVCache:
             raise BadInput(f"a sequence of {sequence.length} tokens cannot be cut to {kept}")
         sequence.length = int(kept)
         while len(sequence.pages) > pages_for(sequence.length):
-            self._users[page := sequence.pages.pop()] -= 1
-            if not self._users[page]:
-                heapq.heappush(self._free, page)
+            self.release(sequence.pages.pop())
+
+    @property
+    def pages_in_use(self) -> int:
+        return self.capacity // PAGE - len(self._free)
+
+    def hold(self, page: int) -> int:
+        """One more user of a page that has one already."""
+        self._users[page] += 1
+        return page
+
+    def release(self, page: int) -> None:
+        self._users[page] -= 1
+        if not self._users[page]:
+            heapq.heappush(self._free, page)
+
+    def is_shared(self, page: int) -> bool:
+        return self._users[page] > 1
 
     def reserve(self, counts: Mapping[CachedSequence, int], layers: tuple[int, ...]) -> "Slots":
         """Makes room in `layers` for so many more tokens of each sequence. Add to the lengths after the step."""
@@ -80,7 +108,7 @@ class KVCache:
         for sequence, count in counts.items():
             self._check(sequence, count, layers)
             (last, used), pages = divmod(sequence.length, PAGE), sequence.pages
-            is_shared = used > 0 and self._users[pages[last]] > 1
+            is_shared = used > 0 and self.is_shared(pages[last])
             if (missing := max(0, pages_for(sequence.length + count) - len(pages))) or is_shared:
                 lacking[sequence] = missing, is_shared
             spans.append(Span(count, sequence.length + count, pages))
@@ -118,7 +146,10 @@ class KVCache:
         """By a quarter at least, so that copying stays linear in the context."""
         if lacking > 0:
             held = self.capacity // PAGE
-            extra = max(lacking, held // 4, 2 * sequences)
+            self.grow_to(held + max(lacking, held // 4, 2 * sequences))
+
+    def grow_to(self, pages: int) -> None:
+        if (extra := pages - (held := self.capacity // PAGE)) > 0:
             self.integers = pad(self.integers, (0, extra * PAGE * self.padded_dim))
             self.scales, self.capacity = pad(self.scales, (0, extra * PAGE)), (held + extra) * PAGE
             self._free += range(held, held + extra)
@@ -129,8 +160,8 @@ class KVCache:
 
     @torch.inference_mode()  # in which a tensor can be written, whichever mode made it
     def _copy_page(self, sequence: CachedSequence, index: int) -> None:
-        if self._users[old := sequence.pages[index]] > 1:
-            self._users[old] -= 1
+        if self.is_shared(old := sequence.pages[index]):
+            self.release(old)
             sequence.pages[index] = new = self._take()
             for stored in (self.integers, self.scales):
                 by_page = stored.unflatten(3, (self.capacity // PAGE, -1))

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 import triton_backend  # noqa: F401  before anything else imports Triton
-from helpers import SMALL, tiny
+from helpers import SMALL, byte_tokenizer, tiny
 from hypothesis import settings
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from samebits.convert import convert, export_onnx, load
-from samebits.convert.synthetic import write_sources
+from samebits.convert.synthetic import seeded_model, write_sources
 from samebits.scripts.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -21,7 +21,9 @@ def write_tokenizer(folder):
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(64)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
-    tokenizer.chat_template = "w7 {{ messages[0].content }}{% if add_generation_prompt %} w8{% endif %}"
+    tokenizer.chat_template = (
+        "{% for x in messages %}w7 {{ x.content }}{% endfor %}{% if add_generation_prompt %} w8{% endif %}"
+    )
     tokenizer.save_pretrained(folder)
 
 
@@ -46,6 +48,17 @@ def small(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_original(tmp_path_factory):
     return make_files(tmp_path_factory.mktemp("tiny"), tiny())
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """A tiny model with a real kind of tokenizer and chat template, and a poor draft for it. Read only."""
+    folder = tmp_path_factory.mktemp("talker")
+    for name, depth in (("model", 2), ("draft", 1)):
+        settings = tiny(vocab_size=288, num_hidden_layers=depth, eos_token_id=2, max_position_embeddings=1024)
+        seeded_model(settings, None, 8).save_pretrained(folder / name)
+        byte_tokenizer().save_pretrained(folder / name)
+    return SimpleNamespace(model=folder / "model", draft=folder / "draft")
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from samebits.convert.synthetic import SHAPES
 from samebits.sparse_ops import Native
@@ -24,6 +26,24 @@ TINY = SMALL | {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads
 
 def tiny(**changes):
     return copy.deepcopy(TINY) | changes
+
+
+CHAT_ML = (
+    "{% for x in messages %}<|start|>{{ x.role }}\n{{ x.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def byte_tokenizer(template=CHAT_ML, special=(), added=()):
+    """Byte-level BPE, with a few merges. Its first three tokens are special, and 2 ends a turn."""
+    merges = [("h", "e"), ("l", "l"), ("he", "ll"), ("Ġ", "t"), ('"', ":"), ("{", '"'), (">", "{"), (">", "x")]
+    controls = ["<|pad|>", "<|start|>", "<|end|>"]
+    pieces = [*controls, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    inner = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, merges))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    inner.add_special_tokens([*controls, *special])
+    inner.add_tokens(list(added))
+    return PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<|end|>", chat_template=template)
 
 
 def assert_same(a, b):
@@ -59,11 +79,16 @@ def listing(folder):
     return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-def torchrun(ranks, *arguments):
-    """What a samebits command prints, over loopback. It must succeed."""
+def launcher(ranks):
+    """The command that stands for `samebits` on so many ranks, over loopback, and its environment."""
     launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "samebits.scripts.main"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    return launch if ranks > 1 else [sys.executable, *launch[-2:]], os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+def torchrun(ranks, *arguments):
+    """What a samebits command prints. It must succeed."""
+    launch, environment = launcher(ranks)
     return subprocess.check_output([*launch, *map(str, arguments)], text=True, timeout=600, env=environment)
 
 

@@ -1,5 +1,6 @@
 """The manual's examples run, on a tiny model that stands in for the ones that they name."""
 
+import io
 import re
 import runpy
 import shlex
@@ -18,7 +19,7 @@ from samebits.sparse_ops import seeded
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Only their options are checked: they take minutes, or hardware, and tests of their own run the same commands.
 MEASUREMENTS = ("quality.md", "performance.md")
-NOT_HERE = r"^samebits bench|^torchrun|--expect HASH" + "|cuda" * (not torch.cuda.is_available())
+NOT_HERE = r"^samebits (bench|serve)|OpenAI|^torchrun|--expect HASH" + "|cuda" * (not torch.cuda.is_available())
 OUTPUTS = ("--output", "--receipt", "--plot")
 
 
@@ -31,6 +32,9 @@ def folder(files, monkeypatch):
     monkeypatch.chdir(files.root)
     shutil.copytree(files.base, "HuggingFaceTB/SmolLM2-135M")
     shutil.copytree(files.checkpoint, "ckpt")
+    shutil.copytree(files.checkpoint, "small")
+    Path("questions.jsonl").write_text('"w1"\n{"prompt": "w2"}\n')
+    monkeypatch.setattr("sys.stdin", io.StringIO("/exit"))
     save_file({"input.0": torch.ones(1, 2, 48)}, "reproducer.safetensors")
     graph = "classifier (float[N, 8] x) => (float[N, 3] y) { y = MatMul(x, w) }"
     write_model(files.root, graph, {"w": seeded.uniform((8, 3), 0)})

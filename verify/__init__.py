@@ -2,12 +2,26 @@
 
 from typing import Any
 
+from ..convert.text.answers import Reply
+from ..convert.text.requests import Request
 from .checkpoints import verify_checkpoint
+from .engine import Engine
 from .guard.changes import VerificationError, Verify
 from .hashes import get_hash, hash_tensors
 from .verdict import Verdict
 
-__all__ = ["InputObserver", "Verdict", "VerificationError", "Verify", "get_hash", "hash_tensors", "verify_checkpoint"]
+__all__ = [
+    "Engine",
+    "InputObserver",
+    "Reply",
+    "Request",
+    "Verdict",
+    "VerificationError",
+    "Verify",
+    "get_hash",
+    "hash_tensors",
+    "verify_checkpoint",
+]
 
 
 def __getattr__(name: str) -> Any:

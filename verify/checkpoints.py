@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
 from ..convert.checkpoint.assemble import named_tensors
-from ..convert.checkpoint.config import check_context, context_limit
+from ..convert.checkpoint.layout import check_context, context_limit
 from ..convert.hf import build_model, load_model
 from ..convert.hf.streaming import stream_model
 from ..convert.hub import load_tokenizer

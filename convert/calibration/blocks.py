@@ -19,6 +19,7 @@ from ..sources.stock import stock_skeleton
 from .floats import product
 
 BATCH_TOKENS = 2048
+HUGE = 32  # a token's peak, over the median token's
 # Layers that share an input, each with the point (see `watching`) at which it should match the dense model.
 # Those that write to the residual stream are matched after the addition, so they also undo the error already in it.
 STAGES = (
@@ -44,10 +45,20 @@ class FloatLinear(nn.Linear):
 
 
 def _exact_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """A token has one scale, so a huge input that meets tiny weights would drown the rest. Columns are evened first."""
+    """A token has one scale, so a huge input that meets tiny weights would drown the rest. Columns are evened first.
+
+    An attention sink's huge inputs still would, and later blocks need what they hide. Those few tokens take floats.
+    """
     sizes = weight.abs().amax(0).clamp(min=TINY)
     layer = DenseLinear.from_weight(weight / sizes, bias)
-    return lambda x: layer(x * sizes)
+
+    def run(x: Tensor) -> Tensor:
+        y, peaks = layer(evened := x * sizes), torch.maximum(evened.amax(-1), -evened.amin(-1))
+        if (huge := peaks > HUGE * peaks.median()).any():
+            y[huge] = nn.functional.linear(x[huge], weight, bias)
+        return y
+
+    return run
 
 
 class _ExactProduct(torch.autograd.Function):

@@ -16,7 +16,7 @@ from ...sparse_ops import BadInput
 from ...sparse_ops.devices import find_device
 from ...sparse_ops.parallel.ranks import Ranks, join_ranks
 from ..building import Progress
-from ..checkpoint.config import check_context
+from ..checkpoint.layout import check_context
 from ..checkpoint.storage import record_quality
 from ..conversion import write_conversion
 from ..digest import tensor_digest

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ HELD_OUT = 2  # samples beyond those asked for, on which the result is judged
 
 
 class Calibration(Protocol):
+    SPREAD: ClassVar[int]  # a file's samples lie evenly over up to so many times their own length
+
     @property
     def samples(self) -> int: ...
     @property
@@ -37,14 +39,19 @@ def check_amount(settings: Calibration) -> None:
 def from_file(base: BaseModel, path: Path, settings: Calibration) -> Tensor:
     """The samples, and as many held-out ones as the file has text for."""
     assert base.folder is not None
-    most = (settings.samples + HELD_OUT) * settings.context
+    most = (count := settings.samples + HELD_OUT) * settings.context * settings.SPREAD
     ids = file_ids(load_tokenizer(base.folder), path, base.config.vocab_size, most)
     if (enough := len(ids) // settings.context) < settings.samples:
         raise BadInput(
             f"{path} has enough text for {enough} samples of {settings.context} tokens, not {settings.samples}; "
             "give more text, or ask for less"
         )
-    return ids[: enough * settings.context].view(enough, -1)
+    windows = ids[: enough * settings.context].view(enough, -1)
+    if enough <= count:
+        return windows
+    chosen = torch.arange(settings.samples) * enough // settings.samples
+    others = torch.tensor(sorted({*range(enough)} - {*chosen.tolist()}))
+    return windows[torch.cat([chosen, others[(2 * torch.arange(HELD_OUT) + 1) * len(others) // (2 * HELD_OUT)]])]
 
 
 def self_written(base: BaseModel, settings: Calibration, advance: Callable[[float], None]) -> Tensor:

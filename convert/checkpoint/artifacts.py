@@ -16,7 +16,8 @@ from ..digest import tensor_digest
 from ..pickles import read_pickle, write_pickle
 from ..versions import read_versions
 from .assemble import named_tensors, take_linear
-from .config import NEWEST, SamebitsConfig, versions, with_versions
+from .config import SamebitsConfig, versions, with_versions
+from .layout import NEWEST
 from .storage import check_digests
 
 FIELDS: dict[str, dict[str, Any]] = {

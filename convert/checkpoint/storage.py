@@ -9,15 +9,12 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig
 
-from ...sparse_ops import BadInput, Damaged
+from ...sparse_ops import Damaged
 from ...sparse_ops.errors import about
 from .. import hub
 from ..digest import tensor_digest
 from ..staging.switching import whole_folder
-from ..versions import read_versions
-from .config import NEWEST, SamebitsConfig, parse_config, with_versions
 
 MANIFEST = "samebits.json"
 # Not transformers' own names, so that a stock Llama class finds no weights and fails, rather than start at random.
@@ -48,36 +45,12 @@ def write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
     shutil.copymode(path.with_name("config.json"), path)  # safetensors leaves it readable only by its owner
 
 
-def write_checkpoint(
-    folder: Path,
-    config: SamebitsConfig,
-    generation: GenerationConfig | None,
-    groups: Iterable[dict[str, Tensor]],
-    errors: dict[str, float],
-) -> dict[str, str]:
-    """Fills an empty folder, holding a shard of `groups` at a time, and gives each tensor's digest.
-
-    `errors` is read once `groups` has ended.
-    """
-    (folder / "config.json").touch()
-    if generation is not None:
-        (folder / "generation_config.json").write_text(generation.to_json_string(), encoding="utf-8")
-    manifest: dict[str, dict[str, str]] = {}
-    for shard in in_shards(groups):
-        write_shard(path := folder / SHARD.format(len(manifest) + 1), shard)
-        manifest[path.name] = {name: tensor_digest(tensor) for name, tensor in shard.items()}
-    _write_manifest(folder, {"sha256": manifest, "errors": errors})
-    digests = {name: digest for shard_digests in manifest.values() for name, digest in shard_digests.items()}
-    (folder / "config.json").write_text(with_versions(config, digests).to_json_string(), encoding="utf-8")
-    return digests
-
-
-def _write_manifest(folder: Path, content: dict[str, Any]) -> None:
+def write_manifest(folder: Path, content: dict[str, Any]) -> None:
     (folder / MANIFEST).write_text(json.dumps(content, indent=1, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def record_quality(folder: Path, quality: dict[str, float]) -> None:
-    _write_manifest(folder, hub.read_json(folder / MANIFEST) | {"quality": quality})
+    write_manifest(folder, hub.read_json(folder / MANIFEST) | {"quality": quality})
 
 
 def recorded(checkpoint: Path, key: str) -> dict[str, float]:
@@ -91,17 +64,8 @@ def stored_bytes(checkpoint: Path) -> int:
     return sum(path.stat().st_size for path in (read_manifest(checkpoint) if checkpoint.is_dir() else [checkpoint]))
 
 
-def stored_config(settings: dict[str, Any]) -> SamebitsConfig:
-    if settings.get("model_type") != "samebits":
-        raise BadInput("it is not a samebits checkpoint; make one with `samebits convert`")
-    read_versions(settings, NEWEST)
-    return parse_config(settings)
-
-
-def read_config(folder: Path) -> SamebitsConfig:
-    settings = hub.read_json(whole_folder(folder) / "config.json")
-    with about(folder):
-        return stored_config(settings)
+def read_settings(folder: Path) -> dict[str, Any]:
+    return hub.read_json(whole_folder(folder) / "config.json")
 
 
 def compare_names(found: Iterable[str], recorded: dict[str, str]) -> None:

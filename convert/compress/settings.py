@@ -1,6 +1,7 @@
 """What a compression is asked to do."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ...sparse_ops import BadInput
 from ..calibration.tokens import check_amount
@@ -8,6 +9,8 @@ from ..calibration.tokens import check_amount
 
 @dataclass(frozen=True)
 class Settings:
+    SPREAD: ClassVar[int] = 1
+
     sparsity: float = 0.5  # 1 − both factors' non-zeros over m·n, over all the layers that are compressed
     blocks: tuple[int, ...] | None = None  # None for all
     samples: int = 32

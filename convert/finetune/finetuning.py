@@ -14,8 +14,8 @@ from ...sparse_ops.errors import about
 from ...sparse_ops.general.kernels import check_subnormals
 from ..calibration.workspace import Workspace
 from ..checkpoint.assemble import named_tensors
-from ..checkpoint.config import check_context
-from ..checkpoint.storage import write_checkpoint
+from ..checkpoint.layout import check_context
+from ..checkpoint.writing import write_checkpoint
 from ..digest import tensor_digest, tensors_digest
 from ..hf import SamebitsForCausalLM, build_model, load_model
 from ..hub import load_tokenizer

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...sparse_ops import BadInput
 from ...sparse_ops.batch import sequence_lengths
-from ..checkpoint.config import SamebitsConfig, check_context, context_limit, has_field
+from ..checkpoint.config import SamebitsConfig, has_field
+from ..checkpoint.layout import check_context, context_limit
 
 NO_ATTENTIONS = "output_attentions is unsupported: the kernels never hold the whole matrix"
 LOSS_OPTIONS = ("num_items_in_batch", "ignore_index", "shift_labels")

@@ -13,7 +13,7 @@ from ...sparse_ops.parallel.ranks import join_ranks
 from ..building import convert_layers
 from ..checkpoint import artifacts
 from ..checkpoint.assemble import tensors_of
-from ..checkpoint.storage import stored_config
+from ..checkpoint.config import stored_config
 from ..hub import parse_generation_config
 from ..sources.base import BaseModel
 from ..sources.factor_files import layer_name
@@ -43,7 +43,11 @@ def layer_files(folder: Path) -> list[Path]:
 
 
 def load(
-    checkpoint: str | Path, device: torch.device | str = "cpu", dtype: Any = None, tensor_parallel: bool = False
+    checkpoint: str | Path,
+    device: torch.device | str = "cpu",
+    dtype: Any = None,
+    tensor_parallel: bool = False,
+    revision: str | None = None,
 ) -> Any:
     """Opens whatever samebits wrote, after checking each tensor against its SHA-256.
 
@@ -52,6 +56,8 @@ def load(
     With `tensor_parallel`, each of torchrun's processes reads its share of a checkpoint, and all run rank 0's inputs.
     """
     path, device = Path(checkpoint).expanduser(), find_device(device)
+    if revision is not None and path.exists():
+        raise BadInput(f"{checkpoint} is a path here, which has no revision")
     files = layer_files(path)
     if tensor_parallel and (files or path.is_file()) and join_ranks().size > 1:
         raise BadInput(f"{path} cannot be split between processes; that needs a checkpoint folder")
@@ -62,7 +68,9 @@ def load(
     if files:
         return {layer_name(f"{file.parent.name}/{file.name}"): _load_file(file).to(device) for file in files}
     plan = "auto" if tensor_parallel else None
-    return SamebitsForCausalLM.from_pretrained(checkpoint, device_map=device, dtype=dtype, tp_plan=plan)
+    return SamebitsForCausalLM.from_pretrained(
+        checkpoint, device_map=device, dtype=dtype, tp_plan=plan, revision=revision
+    )
 
 
 def load_model(

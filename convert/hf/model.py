@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -13,17 +14,20 @@ from transformers import Cache, DynamicCache, GenerationConfig, GenerationMixin,
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ...sparse_ops import BadInput, Damaged, DenseLinear
-from ...sparse_ops.batch import Batch
 from ...sparse_ops.cache import CachedSequence, KVCache
-from ...sparse_ops.engine.stepper import Stack, Stepper
+from ...sparse_ops.engine.model import Model
+from ...sparse_ops.engine.stepper import Stepper
 from ...sparse_ops.model.exact import Exact
 from ...sparse_ops.model.modules import Embedding
 from ...sparse_ops.parallel.ranks import Ranks
 from .. import hub
 from ..checkpoint import storage
 from ..checkpoint.assemble import TakeMatrix, assemble, named_tensors, take_matrix
-from ..checkpoint.config import SamebitsConfig, architecture, check_context
+from ..checkpoint.config import SamebitsConfig, read_config, stored_config
+from ..checkpoint.layout import architecture, check_context
+from ..checkpoint.opening import FILES
 from ..checkpoint.shares import read_share
+from ..checkpoint.writing import write_checkpoint
 from ..staging import staged_folder
 from ..staging.kinds import SAVED_MODEL
 from . import options as settle
@@ -78,9 +82,9 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         ranks.take(device)
         hub_options = {key: x for key in settle.HUB_OPTIONS if (x := options.pop(key, None)) is not None}
         inside, with_info = options.pop("subfolder", None) or "", options.pop("output_loading_info", False)
-        patterns = [str(Path(inside, pattern)) for pattern in (*hub.SMALL_FILES, storage.SHARDS)]
+        patterns = [str(Path(inside, pattern)) for pattern in FILES]
         folder = ranks.together(partial(hub.resolve, pretrained_model_name_or_path, patterns, **hub_options)) / inside
-        stored = ranks.together(partial(storage.read_config, folder))
+        stored = ranks.together(partial(read_config, folder))
         generation = ranks.from_first(partial(hub.read_generation_config, folder))
         config, generation = settle.take_configs(options, stored, generation)
         settle.finish_loading(options)
@@ -110,9 +114,9 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         if is_main_process:
             tensors = named_tensors(self)
             # A model with foreign modules in it, or with a changed config, would not load again.
-            assemble(architecture(storage.stored_config(self.config.to_dict())), dict(tensors))
+            assemble(architecture(stored_config(self.config.to_dict())), dict(tensors))
             with staged_folder(save_directory, True, SAVED_MODEL) as folder:
-                storage.write_checkpoint(folder, self.config, self.generation_config, [tensors], {})
+                write_checkpoint(folder, self.config, self.generation_config, [tensors], {})
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         probe = fn(torch.zeros(1, dtype=torch.float32, device=self.device))
@@ -159,16 +163,16 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
             raise BadInput("a step needs a sequence, and a list of at least one token for each")
         if odd := [x for x in chain(*tokens.values()) if type(x) is not int or not 0 <= x < self.vocab_size]:
             raise BadInput(f"token id {odd[0]!r} is not an int within the vocabulary of {self.vocab_size}")
-        counts = {sequence: len(ids) for sequence, ids in tokens.items()}
-        check_context(self.config, max(sequence.length + count for sequence, count in counts.items()))
-        places = [
-            place for sequence, count in counts.items() for place in range(sequence.length, sequence.length + count)
-        ]
-        ids, positions = torch.tensor([[[*chain(*tokens.values())]], [places]], device=self.device)
-        keep = slice(None) if every or len(places) == len(counts) else torch.tensor([*counts.values()]).cumsum(0) - 1
-        stack = Stack(self.model, self.lm_head, self.config.num_hidden_layers)
-        logits = self._stepper(stack, ids, Batch(positions), cache, counts, keep)[0]
-        return list(logits.split([*counts.values()] if every else 1))
+        check_context(self.config, max(sequence.length + len(ids) for sequence, ids in tokens.items()))
+        layout = replace(
+            self.model.architecture, blocks=self.model.architecture.blocks[: self.config.num_hidden_layers]
+        )
+        rows = [len(ids) if every else 1 for ids in tokens.values()]
+        return list(Model(self.model, self.lm_head, layout, self._stepper).step(cache, tokens, rows))
+
+    def for_engine(self) -> Model:
+        """On the same modules, which must not change while it is in use."""
+        return Model(self.model, self.lm_head, self.model.architecture)
 
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         return count_parameters(self, only_trainable, exclude_embeddings)

@@ -14,7 +14,7 @@ from ...sparse_ops.devices import find_device
 from ...sparse_ops.parallel.ranks import Ranks, join_ranks
 from .. import hub
 from ..checkpoint import storage
-from ..checkpoint.config import SamebitsConfig, from_stock, parse_base_config
+from ..checkpoint.config import SamebitsConfig, from_stock, parse_base_config, stored_config
 from .inputs import NO_ATTENTIONS
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
@@ -80,7 +80,7 @@ def check_attention(name: Any) -> None:
 
 def _as_ours(settings: dict[str, Any]) -> SamebitsConfig:
     is_ours = settings.get("model_type") == SamebitsConfig.model_type
-    return storage.stored_config(settings) if is_ours else from_stock(parse_base_config(settings))
+    return stored_config(settings) if is_ours else from_stock(parse_base_config(settings))
 
 
 def take_configs(

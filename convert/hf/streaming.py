@@ -16,6 +16,7 @@ from ...sparse_ops.model.matrix import Matrix
 from .. import hub
 from ..checkpoint import storage
 from ..checkpoint.assemble import take_matrix
+from ..checkpoint.config import read_config
 from . import SamebitsForCausalLM, load_model
 
 MAPPED_BYTES = 2**24
@@ -80,7 +81,7 @@ def stream_model(path: str | Path) -> SamebitsForCausalLM:
     """For exporting, in the memory of one layer. A single file is loaded whole."""
     if not ((folder := Path(path).expanduser()) / storage.MANIFEST).exists():
         return load_model(path)
-    config, shards = storage.read_config(folder), _Shards(folder)
+    config, shards = read_config(folder), _Shards(folder)
 
     @lru_cache(maxsize=1)
     def read_matrix(name: str, columns: int) -> Packed:

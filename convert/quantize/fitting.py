@@ -69,7 +69,8 @@ class Fitter:
         if not all(x.isfinite().all() for x in (moments, *drifts.values())):
             raise BadInput(f"{short_name(next(iter(weights)))}: its calibration inputs are not finite")
         squares = sum(x.square().mean(0) / x.square().mean().clamp(min=1e-30) for x in weights.values())
-        scales = ranks.from_first(column_scales(squares, moments.diagonal()).cpu).to(moments.device)  # type: ignore[arg-type]
+        own_scales = column_scales(squares, moments.diagonal(), min(self.bits[name] for name in weights))  # type: ignore[arg-type]
+        scales = ranks.from_first(own_scales.cpu).to(moments.device)
         moments = mixed_moments(moments, scales, self.job.ids.numel())
         runs = moments.diagonal().view(-1, RUN).sum(1).argsort()  # the heaviest is rounded first, with most to lean on
         order = (runs[:, None] * RUN + torch.arange(RUN, device=runs.device)).flatten()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 
@@ -26,6 +27,8 @@ LEAST_BITS, MOST_BITS = 2.5, 8.1
 
 @dataclass(frozen=True)
 class Settings:
+    SPREAD: ClassVar[int] = 64
+
     bits: float = 4.5  # the weight files' bits over the model's parameters, at most
     samples: int = 32
     context: int = 512  # tokens in a sample
@@ -68,7 +71,8 @@ def _fit(job: Job, fitter: Fitter) -> None:
             fitted, dense = fitter.block(index, block, streams)
             _keep(job, fitted)
             job.phases(phase, (index + 1 - done) / max(1, len(layout.blocks) - done))
-        streams = Streams([model.run(block, x) for x in streams.ours], dense)
+        if index < len(layout.blocks) - layout.tied:  # a tied head has no use for the last block's output
+            streams = Streams([model.run(block, x) for x in streams.ours], dense)
     if not layout.tied and not _saved(job, HEAD):
         _keep(job, fitter.head(streams))
 

@@ -10,7 +10,7 @@ from ...sparse_ops.byte_rule import COLUMN_SCALES, RUN, hadamard
 
 # Of each column's own moment, times the root of columns over tokens. It is far more than is usual: the correlations
 # in a little text are mostly that text's own.
-DAMPING = 1.6
+DAMPING = 2.5
 SILENT = 1e-30  # a sum of squared inputs, as after a layer or a norm of zeros
 
 
@@ -20,13 +20,14 @@ def _floored(squares: Tensor) -> Tensor:
     return squares + 0.08 * squares.median() + 0.01 * squares.quantile(0.9) + 1e-12
 
 
-def column_scales(weight_squares: Tensor, input_squares: Tensor) -> Tensor:
+def column_scales(weight_squares: Tensor, input_squares: Tensor, bits: int = 4) -> Tensor:
     """They bring a column's size among the inputs near its size among the weights. Their signs are seeded.
 
-    Making the two equal would overdo it, since rounding passes a large input's error on anyway.
+    They make the two equal only at 8 bits, where the inputs' own rounding counts most. For narrower codes that would
+    overdo it, since rounding passes a large input's error on anyway.
     """
     inputs = _floored(input_squares)
-    sizes = _floored(weight_squares * inputs) ** 0.25 / inputs**0.425
+    sizes = _floored(weight_squares * inputs) ** 0.25 / inputs ** (0.5 if bits == 8 else 0.4)
     signs = seeded.integers((len(sizes),), 2, "signs").to(sizes.device) * 2 - 1
     return ((sizes / sizes.median()).clamp(*COLUMN_SCALES) * signs).bfloat16()
 

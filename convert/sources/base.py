@@ -13,7 +13,8 @@ from transformers import GenerationConfig
 from ...sparse_ops import BadInput, DoubleSparseLegacy
 from ...sparse_ops.formats.packed import Packed, check_finite
 from .. import hub
-from ..checkpoint.config import architecture, from_stock
+from ..checkpoint.config import from_stock
+from ..checkpoint.layout import architecture
 from .names import FIELDS, refuse_leftovers
 from .stock import check_against_stock
 from .weights import Readers

@@ -7,8 +7,8 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-import onnx
 import torch
 from google.protobuf.message import DecodeError, Message
 from safetensors import safe_open
@@ -71,8 +71,14 @@ def _checkpoint(folder: Path) -> Iterator[Path]:
             yield folder / "finetune.json"
 
 
+def _read_graph(path: Path) -> Any:
+    import onnx  # most commands never need it
+
+    return onnx.load(path, format="protobuf", load_external_data=False)
+
+
 def _locations(message: Message) -> Iterator[str]:
-    if isinstance(message, onnx.TensorProto):
+    if message.DESCRIPTOR.name == "TensorProto":
         yield from (entry.value for entry in message.external_data if entry.key == "location")
         return
     for field, value in message.ListFields():
@@ -83,14 +89,14 @@ def _locations(message: Message) -> Iterator[str]:
 def external_data(model: Path) -> set[str]:
     """The files, from its folder, in which an ONNX model keeps tensors. Any other file has none."""
     try:
-        return set(_locations(onnx.load(model, format="protobuf", load_external_data=False)))
+        return set(_locations(_read_graph(model)))
     except (DecodeError, OSError):
         return set()
 
 
 def _onnx(folder: Path) -> list[Path]:
     def is_export(path: Path) -> bool:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        model = _read_graph(path)
         has_our_outputs = all(x.name == "logits" or x.name.startswith("present.") for x in model.graph.output)
         return model.producer_name == "samebits" and has_our_outputs
 

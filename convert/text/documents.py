@@ -15,7 +15,7 @@ from .tokens import chat_text, check_unicode, open_text, read_pieces, token_ids
 CHAT_DATE = datetime(2025, 1, 1)  # for templates that print the date: a file gives the same tokens on every day
 
 
-def _values(path: Path, file: TextIO) -> Iterator[tuple[str, Any]]:
+def json_values(path: Path, file: TextIO) -> Iterator[tuple[str, Any]]:
     """Each line's JSON value and its place; or the file's, if the first line is only the start of one."""
     first = True
     for number, line in enumerate(file, 1):
@@ -40,16 +40,16 @@ def _values(path: Path, file: TextIO) -> Iterator[tuple[str, Any]]:
         yield place, value
 
 
-def _is_chat(value: Any) -> bool:
+def is_chat(value: Any) -> bool:
     def is_turn(turn: Any) -> bool:
         return isinstance(turn, dict) and "role" in turn and ("content" in turn or "tool_calls" in turn)
 
     return isinstance(value, list) and len(value) > 0 and all(map(is_turn, value))
 
 
-def _records(path: Path, file: TextIO) -> Iterator[tuple[str, Any]]:
-    for place, value in _values(path, file):
-        if isinstance(value, list) and not _is_chat(value):
+def records(path: Path, file: TextIO) -> Iterator[tuple[str, Any]]:
+    for place, value in json_values(path, file):
+        if isinstance(value, list) and not is_chat(value):
             yield from ((f"{place}, item {number}", item) for number, item in enumerate(value, 1))
         else:
             yield place, value
@@ -57,9 +57,9 @@ def _records(path: Path, file: TextIO) -> Iterator[tuple[str, Any]]:
 
 def _document(record: Any, tokenizer: Any, first: bool) -> str:
     fields = record if isinstance(record, dict) else {"text": record, "messages": record}
-    if isinstance(fields.get("text"), str) and (fields["text"] or not _is_chat(fields.get("messages"))):
+    if isinstance(fields.get("text"), str) and (fields["text"] or not is_chat(fields.get("messages"))):
         return check_unicode(fields["text"])
-    if not _is_chat(fields.get("messages")):
+    if not is_chat(fields.get("messages")):
         found = f"has the keys {list(record)}" if isinstance(record, dict) else f"is {json.dumps(record)[:40]}"
         raise BadInput(
             f'the record {found}; it must be a string, or have a "text" string, '
@@ -77,7 +77,7 @@ def read_documents(path: Path, tokenizer: Any) -> Iterator[str]:
         yield from read_pieces(path)
         return
     with open_text(path) as file:
-        for index, (place, record) in enumerate(_records(path, file)):
+        for index, (place, record) in enumerate(records(path, file)):
             with about(place):
                 text = _document(record, tokenizer, first=index == 0)
             yield f"\n\n{text}" if index else text

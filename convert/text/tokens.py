@@ -18,6 +18,7 @@ from ..hub import refuse_lfs_pointer
 # In characters. A tokenizer takes over a hundred bytes for each one that it is given at once.
 CHUNK, MARGIN = 2**15, 2**9
 
+DATE_FORMAT = "%Y-%m-%d %H:%M:%S"
 # transformers passes only plain data to a template, so this asks for each format that it has no answer to yet.
 ASKING = "samebits needs the date as "
 CLOCK = (
@@ -45,10 +46,10 @@ def read_pieces(path: Path) -> Iterator[str]:
         yield from iter(partial(file.read, CHUNK), "")
 
 
-def check_unicode(text: str) -> str:
+def check_unicode(text: str, what: str = "the text") -> str:
     if half := re.search(r"[\ud800-\udfff]", text):
         raise BadInput(
-            f"character {half.start() + 1} of the text is {half[0]!a}, which is half of a surrogate pair "
+            f"character {half.start() + 1} of {what} is {half[0]!a}, which is half of a surrogate pair "
             "or a byte that is not UTF-8; remove it"
         )
     return text
@@ -108,6 +109,10 @@ def token_ids(tokenizer: Any, text: str | Iterable[str], limit: int | None = Non
         if limit is not None and (count := count + len(run)) >= limit:
             break
     return torch.cat(parts)[:limit]
+
+
+def reads_date(tokenizer: Any) -> bool:
+    return "strftime_now" in str(tokenizer.chat_template)
 
 
 def chat_text(

@@ -2,13 +2,14 @@
 
 import argparse
 
-from samebits.scripts.cli import OK, option, overwrite_option
+from samebits.scripts.cli import OK, option, overwrite_option, revision_option
 from samebits.scripts.progress import layer_progress
 from samebits.scripts.summary import layers_option, print_summary
 
 
 def base_model_option(parser: argparse.ArgumentParser) -> None:
     option(parser, "base_model", required=True, metavar="MODEL", help="name or folder: Llama, Mistral, Qwen2 or Qwen3")
+    revision_option(parser)
 
 
 def bits_option(parser: argparse.ArgumentParser) -> None:

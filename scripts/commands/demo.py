@@ -15,9 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from samebits.convert import convert, export_onnx, load
-    from samebits.convert.hf.generation import generate
     from samebits.convert.synthetic import SHAPES, write_sources
     from samebits.sparse_ops import Sampler
+    from samebits.sparse_ops.engine.job import Job
+    from samebits.sparse_ops.engine.scheduler import Scheduler
     from samebits.verify import verify_checkpoint
     from samebits.verify.inputs import seeded_ids
     from samebits.verify.pinned import DEMO_OUTPUT
@@ -29,7 +30,9 @@ def run(args: argparse.Namespace) -> int:
         print_summary(convert(base, factors, checkpoint), each=False)
         print("\n2. Load it and sample token ids")
         model = load(checkpoint)
-        print(*generate(model, seeded_ids(model.config.vocab_size, 8), 16, Sampler(temperature=1), stop=False).tokens)
+        job = Job(seeded_ids(model.config.vocab_size, 8)[0].tolist(), 16, Sampler(temperature=1))
+        Scheduler(model.for_engine()).run(job)
+        print(*job.tokens[job.prompt_length :])
         print("\n3. Export it to ONNX, and verify")
         export_onnx(model, onnx)
         with status() as say:

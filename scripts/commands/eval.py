@@ -6,12 +6,12 @@ import math
 from dataclasses import asdict
 from functools import partial
 
-from samebits.scripts.cli import OK, device_option, option, positive
+from samebits.scripts.cli import OK, checkpoint_argument, device_option, option, positive
 from samebits.scripts.progress import phases
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CKPT")
+    checkpoint_argument(parser)
     option(parser, "text", required=True, metavar="FILE", help="UTF-8 text, .jsonl or .json")
     option(parser, "context", type=positive, default=512, metavar="N", help="tokens in a window (default: 512)")
     option(parser, "windows", type=positive, metavar="N", help="use only the first N (default: all)")

@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from samebits.scripts.cli import OK, option, overwrite_option, status
+from samebits.scripts.cli import OK, checkpoint_argument, option, overwrite_option, status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CKPT")
+    checkpoint_argument(parser)
     option(parser, "output", required=True, metavar="DIR")
     option(parser, "format", choices=("onnx", "hf", "legacy"), default="onnx", help="default: onnx")
     option(parser, "dtype", choices=("float32", "float16", "bfloat16"), help="for --format hf (default: float32)")

@@ -10,6 +10,7 @@ from pathlib import Path
 from samebits.scripts.cli import (
     DIFFERENT,
     OK,
+    checkpoint_argument,
     console,
     device_option,
     option,
@@ -22,7 +23,7 @@ from samebits.scripts.once import refuse_unused
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "After a kill, the same command goes on from OUTPUT.partial. The receipt is OUTPUT/finetune.json."
-    parser.add_argument("checkpoint", metavar="CKPT")
+    checkpoint_argument(parser)
     option(parser, "text", required=True, metavar="FILE", help="UTF-8 text, .jsonl or .json")
     option(parser, "output", required=True, metavar="CKPT2", help="the checkpoint folder to write")
     option(parser, "base_model", metavar="MODEL", help="learn this model's probabilities on the text, not the text")

@@ -1,65 +1,98 @@
-"""Continue a prompt. One seed gives one text on any machine."""
+"""Continue a prompt, or answer a chat. One seed gives one text on any machine."""
 
 import argparse
+import json
 import sys
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from samebits.scripts.cli import OK, device_option, option, overwrite_option, positive, staged_outputs
+from samebits.scripts.answering import chosen_sampler, engine_options, run_engine, sampler_options, show
+from samebits.scripts.cli import option, overwrite_option, positive, staged_outputs
+from samebits.scripts.once import refuse_unused
+
+if TYPE_CHECKING:
+    from samebits.convert.text.answers import Reply
+    from samebits.verify.engine import Engine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CKPT")
-    option(parser, "prompt", required=True, metavar="TEXT")
+    option(parser, "prompt", metavar="TEXT", help="default: standard input, unless one of the two files is given")
     option(parser, "chat", action="store_true", help="send the prompt as a user's turn, through the chat template")
+    option(parser, "system", metavar="TEXT", help="the system prompt; it implies --chat")
+    option(parser, "messages", type=Path, metavar="FILE", help="a conversation in JSON, to which --prompt adds a turn")
+    option(parser, "prompts", type=Path, metavar="FILE", help="JSON Lines; it prints a line of JSON for each")
     option(parser, "max_new_tokens", type=positive, default=128, metavar="N", help="default: 128")
-    option(parser, "temperature", type=float, help="0 is greedy (default: 0, or 1 with --seed, --top_k or --top_p)")
-    option(parser, "top_k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    option(parser, "top_p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")
-    option(parser, "seed", type=int, help="default: 0")
-    device_option(parser)
+    option(parser, "schema", type=Path, metavar="FILE", help="a JSON schema that the answer must follow")
+    option(parser, "json", action="store_true", help="print JSON")
+    option(parser, "logprobs", type=int, metavar="N", help="in JSON: each token's, and the N likeliest tokens'")
     option(parser, "receipt", type=Path, metavar="FILE", help="write a receipt, for `verify --replay`")
     overwrite_option(parser)
+    sampler_options(parser)
+    engine_options(parser)
+
+
+def _line(reply: "Reply", labels: dict[str, Any]) -> str:
+    names = ("text", "tokens", "finish_reason", "prompt_tokens", "first_token_seconds", "tokens_per_second")
+    more = {"tool_calls": reply.tool_calls, "logprobs": list(map(asdict, reply.logprobs))}
+    return json.dumps(
+        labels | {name: getattr(reply, name) for name in names} | {key: x for key, x in more.items() if x}
+    )
+
+
+def _answer(args: argparse.Namespace, request: Any, engine: "Engine") -> None:
+    from samebits.convert.text.asked import read_asked, read_standard_input
+    from samebits.convert.text.spelling import spell
+
+    asked = read_asked(args.messages) if args.messages else {}
+    prompt = read_standard_input() if args.prompt is None and not asked else args.prompt
+    prepared = engine.prepare(request(asked | ({} if prompt is None else {"prompt": prompt})))
+    with ExitStack() as stack:
+        (path,) = staged_outputs(stack, args.overwrite, args.receipt)
+        if args.json:
+            reply = engine.generate(prepared)
+        else:
+            echoes = prepared.request.messages is None and args.schema is None
+            shown = [token for token in prepared.ids * echoes if token not in engine.language.special]
+            reply = show(engine.stream(prepared), spell(engine.language.tokenizer, shown))
+        if path:
+            path.write_text(json.dumps(reply.receipt, indent=1) + "\n", encoding="utf-8")
+    if args.json:
+        print(_line(reply, {}))
+    rate = f", then {reply.tokens_per_second:.1f} tokens/s" if reply.tokens_per_second else ""
+    print(f"{len(reply.tokens)} tokens; first token in {reply.first_token_seconds * 1e3:.0f} ms{rate}", file=sys.stderr)
+
+
+def _answer_each(args: argparse.Namespace, request: Any, engine: "Engine") -> None:
+    """Every line is checked before the first is answered."""
+    from samebits.convert.text.asked import read_each_asked
+    from samebits.sparse_ops.errors import about
+
+    records = read_each_asked(args.prompts)
+    for place, asked in records:
+        with about(place):
+            engine.prepare(request(asked))
+    replies = engine.generate_all(request(asked) for _, asked in records)
+    for place, asked in records:
+        with about(place):
+            print(_line(next(replies), {"id": asked["id"]} if "id" in asked else {}), flush=True)
 
 
 def run(args: argparse.Namespace) -> int:
-    import torch
-    from transformers import TextStreamer
+    from samebits.convert.hub import read_json
+    from samebits.convert.text.asked import as_request
+    from samebits.sparse_ops import BadInput
+    from samebits.sparse_ops.arithmetic import MAX_KEYS
 
-    from samebits.convert.checkpoint.config import check_context
-    from samebits.convert.hf import load_model
-    from samebits.convert.hf.generation import generate
-    from samebits.convert.hub import load_tokenizer
-    from samebits.convert.text.prompts import read_prompt
-    from samebits.sparse_ops import Sampler
-    from samebits.sparse_ops.errors import about
-    from samebits.sparse_ops.parallel.ranks import join_ranks
-    from samebits.verify.inputs import check_tokens
-    from samebits.verify.receipts.kinds import generation_receipt
-
-    given = {
-        name: value for name in ("temperature", "top_k", "top_p", "seed") if (value := getattr(args, name)) is not None
-    }
-    check_tokens(args.max_new_tokens, "--max_new_tokens")
-    ranks = join_ranks()
-    sampler = ranks.from_first(lambda: replace(Sampler(temperature=1.0), **given) if given else Sampler())
-    model, tokenizer = load_model(args.checkpoint, args.device, tensor_parallel=True), load_tokenizer(args.checkpoint)
-    prompt = ranks.from_first(lambda: read_prompt(tokenizer, args.prompt, args.chat))
-    with about(f"a prompt of {len(prompt.ids)} tokens and --max_new_tokens {args.max_new_tokens}"):
-        check_context(model.config, len(prompt.ids) + args.max_new_tokens - 1)  # the last token is never fed back
-    ids = torch.tensor([prompt.ids])
-    streamer = TextStreamer(tokenizer, skip_prompt=args.chat, skip_special_tokens=True) if ranks.rank == 0 else None
-    with ExitStack() as stack:
-        (path,) = ranks.from_first(lambda: staged_outputs(stack, args.overwrite, args.receipt))
-        result = generate(model, ids, args.max_new_tokens, sampler, streamer, hashing=bool(path))
-        receipt = path and generation_receipt(model, tokenizer, prompt, sampler, args.max_new_tokens, result)
-        if ranks.rank:
-            return OK
-        if path and receipt:
-            receipt.write(path)
-    rate = f", then a median of {result.tokens_per_second:.1f} tokens/s" if result.tokens_per_second else ""
-    print(
-        f"{len(result.tokens)} tokens; first token in {result.first_token_seconds * 1e3:.0f} ms{rate}", file=sys.stderr
-    )
-    return OK
+    refuse_unused(args, "--prompts", *("prompt", "messages", "receipt") if args.prompts else ())
+    refuse_unused(args, "plain text; add --json", *() if args.json or args.prompts else ("logprobs",))
+    if args.max_new_tokens > MAX_KEYS:
+        raise BadInput(f"--max_new_tokens is {args.max_new_tokens}, past the context limit of {MAX_KEYS} tokens")
+    if args.prompt is None and not (args.messages or args.prompts) and (sys.stdin is None or sys.stdin.isatty()):
+        raise BadInput("give --prompt, --messages or --prompts, or a prompt on standard input")
+    shared = {name: getattr(args, name) for name in ("max_new_tokens", "stop", "logprobs")}
+    shared |= {"sampler": chosen_sampler(args), "schema": args.schema and read_json(args.schema)}
+    request = partial(as_request, chat=args.chat, system=args.system, receipt=bool(args.receipt), **shared)
+    return run_engine(args, partial(_answer_each if args.prompts else _answer, args, request))

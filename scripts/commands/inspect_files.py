@@ -5,12 +5,13 @@
 import argparse
 from pathlib import Path
 
-from samebits.scripts.cli import OK, option, overwrite_option, positive, with_suffix
+from samebits.scripts.cli import OK, option, overwrite_option, positive, revision_option, with_suffix
 from samebits.scripts.summary import layers_option, print_layers, print_summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path)
+    parser.add_argument("path", help="or a checkpoint's hub name")
+    revision_option(parser)
     option(
         parser, "plot", type=with_suffix(".png", ".svg", ".pdf"), metavar="FILE", help="a layer's pattern, or the graph"
     )
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         check_file(args.plot, args.overwrite)
     elif args.layer or args.nodes:
         raise BadInput("--layer and --nodes go with --plot")
-    contents = inspect_path(args.path)
+    contents = inspect_path(Path(args.path))
     is_graph = isinstance(contents.source, ModelProto)
     if args.layer or args.layers if is_graph else args.nodes:
         raise BadInput("--layer and --layers go with a checkpoint or factors, and --nodes with an ONNX file")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from samebits.scripts.cli import (
     DIFFERENT,
     OK,
+    checkpoint_argument,
     option,
     overwrite_option,
     positive,
@@ -29,7 +30,7 @@ CHECKPOINT_OPTIONS = ("onnx", "prompt", "text", "base_model", "tensors_path", "r
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CKPT|MODEL.onnx")
+    checkpoint_argument(parser, "CKPT|MODEL.onnx")
     option(
         parser, "devices", type=lambda x: x.replace(",", " ").split(), help="such as cpu,cuda (default: all present)"
     )
@@ -98,14 +99,13 @@ def _of_checkpoint(args: argparse.Namespace, ranks: "Ranks", say: Callable[[str]
     from samebits.convert.text.tokens import read_pieces
     from samebits.verify import verify_checkpoint
     from samebits.verify.divergence import check_reproducers
-    from samebits.verify.receipts.kinds import Receipt
-    from samebits.verify.receipts.replay import replay_receipt
+    from samebits.verify.receipts.replay import read_any_receipt, replay_receipt
 
     if args.reproducer:
         ranks.from_first(lambda: check_reproducers(args.reproducer, args.overwrite))
     shared = {"devices": args.devices, "tensor_parallel": True, "onnx": args.onnx, "reproducer": args.reproducer}
     if args.replay:
-        receipt = ranks.from_first(lambda: Receipt.read(args.replay))
+        receipt = ranks.from_first(lambda: read_any_receipt(args.replay))
         return replay_receipt(args.checkpoint, receipt, status=say, **shared)
     ranks.from_first(lambda: args.text and args.text.stat().st_size)  # a wrong path is an error before the long part
     return verify_checkpoint(
@@ -144,7 +144,7 @@ def run(args: argparse.Namespace) -> int:
         if report:
             from samebits.verify.report.page import write_report
 
-            write_report(report, verdict)
+            write_report(report, verdict, args.names["checkpoint"])
     if args.json:
         print(json.dumps(verdict.as_json(), indent=1))
     else:

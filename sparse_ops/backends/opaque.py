@@ -1,6 +1,8 @@
 """The back end that `torch.compile` sees: custom operators, which it can neither fuse nor rewrite."""
 
-from typing import Any
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +16,15 @@ from .table import eager_ops as ops
 
 # From a matrix's values to a weak reference to its module. Compiled code cannot look for edits, so an operator asks.
 OWNERS = WeakIdKeyDictionary()
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def not_compiled(function: F) -> F:
+    """`torch.compiler.disable` without its import of the compiler, which takes as long as torch's own."""
+    disabled = torch._disable_dynamo(function)
+    return cast(
+        F, lambda *args, **options: (disabled if "torch._dynamo" in sys.modules else function)(*args, **options)
+    )
 
 
 def _flattened(matrix: Packed) -> tuple[int, int, int, str, list[Tensor]]:
@@ -49,7 +60,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, starts: Tensor
     return ops(q).attend(q, k, v, Batch(None, mask, starts=starts), 0, head_dim).contiguous()
 
 
-@torch.compiler.disable
+@not_compiled
 def _attend_cached(q: Tensor, k: Tensor, v: Tensor, batch: Batch, layer: int, head_dim: int) -> Tensor:
     return ops(q).attend(q, k, v, batch, layer, head_dim)
 

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..backends import ops
 from ..backends.native import Native, Program
+from ..backends.opaque import not_compiled
 from ..batch import Batch, Value
 from ..cache import CachedSequence, KVCache, Slots
 from ..errors import BadInput, about
@@ -127,8 +128,9 @@ class Recording:
 
 
 class Stepper:
-    def __init__(self) -> None:
+    def __init__(self, looks_for_edits: bool = True) -> None:
         self._recording: Recording | None = None
+        self._looks_for_edits = looks_for_edits
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Stepper, ()  # a copy of a model must not run on the addresses of the original
@@ -139,7 +141,8 @@ class Stepper:
 
     def _current(self, decoder: Decoder, head: nn.Module | None) -> Recording:
         recording = self._recording
-        if recording is None or not (recording is _trusted.get() or recording.describes(decoder, head)):
+        is_trusted = not self._looks_for_edits or recording is _trusted.get()
+        if recording is None or not (is_trusted or recording.describes(decoder, head)):
             recording = self._recording = Recording(decoder, head)
         return recording
 
@@ -154,7 +157,7 @@ class Stepper:
         if recording.can_replay() and not recording.describes(decoder, head):
             raise BadInput("a module or tensor was changed while `generate` was running; change it between calls")
 
-    @torch.compiler.disable
+    @not_compiled
     def __call__(
         self,
         stack: Stack,

@@ -6,6 +6,7 @@ A decoding step reads every weight once. In pages of 4 kB, looking up their addr
 import mmap
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
@@ -18,14 +19,14 @@ LINE = 64
 
 class _Blocks(threading.local):
     def __init__(self) -> None:
-        self.block: weakref.ref[mmap.mmap] | None = None
+        self.block: Callable[[], mmap.mmap | None] = lambda: None
         self.used = 0
 
     def take(self, size: int) -> tuple[mmap.mmap, int]:
         """A block, and the place in it of `size` bytes that were never used."""
         if size > BLOCK // 2:
             return _new_block(size), 0
-        if (block := self.block and self.block()) is None or self.used + size > BLOCK:
+        if (block := self.block()) is None or self.used + size > BLOCK:
             block = _new_block(BLOCK)
             self.block, self.used = weakref.ref(block), 0
         first, self.used = self.used, self.used + size + -size % LINE

@@ -124,6 +124,18 @@ class Ranks:
         return moved(self.from_first(lambda: moved(inputs, "cpu")), device)
 
 
+class Orders:
+    """From rank 0 to the others, who wait for the next as long as it takes. All must make it at the same point."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks, self._group = ranks, distributed.new_group(backend="gloo", timeout=timedelta(days=3650))
+
+    def pass_on(self, order: Any = None) -> Any:
+        with self.ranks._exchange():
+            distributed.broadcast_object_list(held := [order], group=self._group)
+        return held[0]
+
+
 def _leave() -> None:
     if distributed.is_initialized():
         distributed.destroy_process_group()

@@ -4,11 +4,8 @@ import json
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, edit_json
 
-from samebits.convert import load
-from samebits.convert.hf.generation import generate
-from samebits.sparse_ops import Sampler
 from samebits.verify import checkpoints, get_hash
 from samebits.verify.runners import model_runner
 
@@ -48,7 +45,7 @@ def test_no_option_is_dropped(cli, words):
         (["verify", WINDOWED, "--prompt", "w1 " * 65], "sliding window of 64"),
         (["verify", WINDOWED, "--prompt", "w1 \ud83d"], "surrogate"),
         (["generate", "absent", "--prompt", "w1", "--max_new_tokens", 10**9], "context limit"),
-        (["generate", WINDOWED, "--prompt", "w1 w2", "--max_new_tokens", 64], "--max_new_tokens 64"),
+        (["generate", WINDOWED, "--prompt", "w1 w2", "--max_new_tokens", 64], "2 tokens and 64 new ones"),
         (["generate", WINDOWED, "--prompt", "w1 \ud83d"], "character 4 of the text"),
         (["generate", WINDOWED, "--prompt", "w1 \udcff", "--chat"], "character 4 of the text"),
     ],
@@ -79,11 +76,12 @@ def test_a_text_is_read_only_as_far_as_it_is_used(cli, tmp_path, monkeypatch):
         assert (report["input_hash"], report["prompt"]) == (get_hash(torch.tensor([[3, 4, 3]])), prompt)
 
 
-def test_the_models_generation_settings_are_neither_used_nor_touched():
-    model, ids, seen = load(WINDOWED), torch.tensor([[1, 2]]), []
-    expected = generate(model, ids, 5, Sampler()).tokens
-    settings = model.generation_config
-    settings.suppress_tokens, settings.num_beams, settings.max_time = expected, 3, 1e-9
-    model.register_forward_hook(lambda *_: seen.append(model.generation_config is settings))
-    assert generate(model, ids, 5, Sampler()).tokens == expected
-    assert seen == [True] * 5
+def test_the_models_generation_settings_are_not_used(cli, files):
+    def tokens():
+        return json.loads(cli("generate", files.checkpoint, "--prompt=w1", "--max_new_tokens=5", "--json").out)[
+            "tokens"
+        ]
+
+    expected = tokens()
+    edit_json(files.checkpoint / "generation_config.json", suppress_tokens=expected, num_beams=3, max_time=1e-9)
+    assert tokens() == expected

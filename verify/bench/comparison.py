@@ -12,7 +12,7 @@ from torch import Tensor
 from ...convert.calibration import tokens
 from ...convert.calibration.agreement import Agreement, agreement, together
 from ...convert.calibration.blocks import FloatModel
-from ...convert.checkpoint.config import check_context
+from ...convert.checkpoint.layout import check_context
 from ...convert.checkpoint.storage import stored_bytes
 from ...convert.hf import load_model
 from ...convert.quantize import Settings
@@ -23,7 +23,7 @@ from ..quality.evaluation import text_windows
 from ..verdict import Status
 from . import gguf_files
 from .llama_cpp import LlamaCpp, all_logits
-from .models import NEW_TOKENS, Measure, median_turns, through_generate
+from .models import NEW_TOKENS, Measure, median_turns, through_engine
 from .timing import OURS
 
 
@@ -97,7 +97,7 @@ def compare(
             described.append(("llama.cpp", path.name, size, closeness(all_logits(path, ids.shape[1]))))
 
         say("timing")
-        measures: list[Measure] = [partial(through_generate, one, prompt) for one in ours]
+        measures: list[Measure] = [through_engine(one, prompt) for one in ours]
         measures += [
             partial(LlamaCpp(x, prompt_tokens + NEW_TOKENS + 1).run, prompt[0].tolist(), NEW_TOKENS) for x in peers
         ]

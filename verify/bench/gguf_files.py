@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ...convert.calibration.blocks import FloatModel, watching
-from ...convert.checkpoint.config import SamebitsConfig, architecture, family
+from ...convert.checkpoint.config import SamebitsConfig
+from ...convert.checkpoint.layout import architecture, family
 from ...convert.sources.base import HEAD, BaseModel
 from ...sparse_ops import BadInput, seeded
 from ...sparse_ops.model.architecture import Architecture

@@ -1,21 +1,25 @@
 """A whole model's prefill and decoding, against stock transformers and llama.cpp."""
 
+import copy
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import StaticCache
+from transformers import GenerationConfig, LogitsProcessorList, StaticCache
 
 from ...convert import SamebitsForCausalLM
 from ...convert.checkpoint.config import stock_config
-from ...convert.hf.generation import generate
 from ...convert.sources.stock import stock_skeleton
 from ...sparse_ops import Sampler, seeded
+from ...sparse_ops.engine.job import Job
+from ...sparse_ops.engine.scheduler import Scheduler
 from ...sparse_ops.model.matrix import Matrix
 from ..inputs import seeded_ids
 from . import gguf_files, llama_cpp
@@ -27,10 +31,44 @@ NEW_TOKENS = 24
 Measure = Callable[[], tuple[float, float]]  # seconds for the prompt, and for each token after it
 
 
+class _Timed(Job):
+    def __init__(self, ids: Tensor) -> None:
+        super().__init__(ids[0].tolist(), NEW_TOKENS + 1, Sampler())
+        self.times = [time.perf_counter()]
+
+    def saw(self, logits: Tensor, place: int) -> None:
+        self.times.append(time.perf_counter())
+
+
+def _first_and_later(times: list[float]) -> tuple[float, float]:
+    first, *later = (end - start for start, end in pairwise(times))
+    return first, statistics.median(later)
+
+
+def through_engine(model: SamebitsForCausalLM, ids: Tensor) -> Measure:
+    """As the commands run it, but with no cached prefix and no guesses, which the peers have not either."""
+    scheduler = Scheduler(model.for_engine(), prefix_cache=False, prompt_lookup=False)
+
+    def measure() -> tuple[float, float]:
+        scheduler.run(job := _Timed(ids))
+        return _first_and_later(job.times)
+
+    return measure
+
+
 def through_generate(model: Any, ids: Tensor) -> tuple[float, float]:
-    result = generate(model, ids, NEW_TOKENS + 1, Sampler(), stop=False)
-    assert result.tokens_per_second is not None
-    return result.first_token_seconds, 1 / result.tokens_per_second
+    """transformers' own greedy search, with none of the model's generation settings."""
+    times, plain, ids = [], copy.copy(model), ids.to(model.device)
+    plain.generation_config = GenerationConfig(pad_token_id=0, use_cache=True, max_new_tokens=NEW_TOKENS + 1)
+
+    def note(_: Tensor, scores: Tensor) -> Tensor:
+        float(scores[0, 0])  # waits for a GPU
+        times.append(time.perf_counter())
+        return scores
+
+    times.append(time.perf_counter())
+    plain.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=LogitsProcessorList([note]))
+    return _first_and_later(times)
 
 
 @torch.no_grad()
@@ -96,7 +134,7 @@ def time_model(model: SamebitsForCausalLM, prompt_tokens: int, rounds: int, peer
     kind = {16: "F16", 8: "Q8_0"}.get(
         statistics.median_low(x.bits for x in model.modules() if isinstance(x, Matrix)), "Q4_0"
     )
-    contestants: dict[str, tuple[Measure, int]] = {OURS: (partial(through_generate, model, ids), _read_bytes(model))}
+    contestants: dict[str, tuple[Measure, int]] = {OURS: (through_engine(model, ids), _read_bytes(model))}
     if "transformers" in peers:
         stock = stock_twin(model)
         name = f"transformers {str(stock.dtype).removeprefix('torch.')}"

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ...convert import SamebitsForCausalLM, load
-from ...convert.checkpoint.config import architecture, parse_config
+from ...convert.checkpoint.config import parse_config
+from ...convert.checkpoint.layout import architecture
 from ...convert.synthetic import SHAPES, seeded_layer, seeded_model
 from ...sparse_ops import BadInput, Native
 from ...sparse_ops.model.modules import Linear

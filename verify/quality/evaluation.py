@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...convert.calibration.agreement import agreement
-from ...convert.checkpoint.config import check_context
+from ...convert.checkpoint.layout import check_context
 from ...convert.hf import load_model
 from ...convert.hub import load_tokenizer
 from ...convert.sources import open_source

@@ -2,7 +2,7 @@
 
 import platform
 from dataclasses import asdict, dataclass, field
-from datetime import datetime
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from types import NoneType
@@ -10,16 +10,12 @@ from typing import Any, Self
 
 import torch
 
-from ...convert import SamebitsForCausalLM
-from ...convert.hf.generation import Generation
 from ...convert.receipts import CHECKPOINT, GRAPH, check_fields, read_receipt, write_receipt
-from ...convert.text.prompts import DATE_FORMAT, Prompt
 from ...sparse_ops import BadInput, Sampler, instruction_sets
 from ...sparse_ops.errors import about
 from ..bench.timing import processor
 from ..hashes import get_hash
 from ..inputs import check_tokens
-from .layer_hashes import prefill
 
 PACKAGES = ("samebits", "torch", "transformers", "onnxruntime", "numpy", "scipy")
 
@@ -28,7 +24,6 @@ COMMON = {"model_hash": str, "input_hash": str, "output_hash": str, "software": 
 VERIFICATION = {"input_ids": list, "layers": dict, "prompt": str | None, "chat": bool}
 RESULT = {"sampling": dict, "new_tokens": list, "text": str, "seconds": int | float}
 SAMPLING = {"temperature": int | float, "top_k": int, "top_p": int | float, "seed": int}
-SINCE_FIRST_RELEASE = {"max_new_tokens": int, "date": str | None}  # a generation's
 
 
 def release(software: Any) -> str:
@@ -37,18 +32,17 @@ def release(software: Any) -> str:
 
 
 def _check_generation(content: dict[str, Any]) -> None:
-    later = SINCE_FIRST_RELEASE if content.keys() & SINCE_FIRST_RELEASE.keys() else {}
-    check_fields(content, COMMON | VERIFICATION | RESULT | later | {"prompt": str}, "this generation")
+    """As 0.1.0 wrote it. Today's are in generations.py."""
+    check_fields(content, COMMON | VERIFICATION | RESULT | {"prompt": str}, "this generation")
     check_fields(content["sampling"], SAMPLING, "its 'sampling'")
     with about("its 'sampling' is not valid"):
         Sampler(**content["sampling"])
-    if later and len(content["new_tokens"]) > content["max_new_tokens"]:
-        raise BadInput("it has more 'new_tokens' than its 'max_new_tokens'")
-    if (date := content.get("date")) is not None:
-        try:
-            datetime.strptime(date, DATE_FORMAT)
-        except ValueError as error:
-            raise BadInput(f"its 'date' is not a date and time: {error}") from error
+
+
+def check_ids(content: dict[str, Any]) -> None:
+    for key in ("input_ids", "new_tokens"):
+        if (ids := content[key]) is not None and not (ids and all(type(x) is int and 0 <= x < 2**31 for x in ids)):
+            raise BadInput(f"its '{key}' is not a list of token ids")
 
 
 def _check_verification(content: dict[str, Any]) -> None:
@@ -57,11 +51,16 @@ def _check_verification(content: dict[str, Any]) -> None:
     check_fields(content, COMMON | VERIFICATION | dict.fromkeys(RESULT, NoneType))
 
 
-def _software() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
+@cache
+def _versions(*packages: str) -> dict[str, str]:
+    return {name: version(name) for name in packages}
 
 
-def _hardware() -> dict[str, Any]:
+def software_here(*more: str) -> dict[str, str]:
+    return {"python": platform.python_version()} | _versions(*PACKAGES, *more)
+
+
+def hardware_here() -> dict[str, Any]:
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     return {
         "machine": platform.machine(),
@@ -80,29 +79,22 @@ class Receipt:
     layers: dict[str, str]  # each module's output hash, in the order in which they finish
     prompt: str | None = None  # if the ids are the whole of it
     chat: bool = False
-    sampling: dict[str, Any] | None = None  # this and the next five are a generation's
+    sampling: dict[str, Any] | None = None  # this and the next three are a generation's
     new_tokens: list[int] | None = None
     text: str | None = None
     seconds: float | None = None
-    max_new_tokens: int | None = None  # None in 0.1.0's
-    date: str | None = None  # if the chat template reads it
-    software: dict[str, str] = field(default_factory=_software)
-    hardware: dict[str, Any] = field(default_factory=_hardware)
+    software: dict[str, str] = field(default_factory=software_here)
+    hardware: dict[str, Any] = field(default_factory=hardware_here)
 
     def write(self, path: Path) -> None:
-        absent = SINCE_FIRST_RELEASE if self.max_new_tokens is None else ()
-        write_receipt(path, CHECKPOINT, {key: value for key, value in asdict(self).items() if key not in absent})
+        write_receipt(path, CHECKPOINT, asdict(self))
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
         content = read_receipt(Path(path), CHECKPOINT)
         with about(path):
             (_check_verification if content.get("new_tokens") is None else _check_generation)(content)
-            for key in ("input_ids", "new_tokens"):
-                if (ids := content[key]) is not None and not (
-                    ids and all(type(x) is int and 0 <= x < 2**31 for x in ids)
-                ):
-                    raise BadInput(f"its '{key}' is not a list of token ids")
+            check_ids(content)
         return cls(**content)
 
 
@@ -113,8 +105,8 @@ class GraphReceipt:
     output_hash: str
     seeded: dict[str, int] | None  # `seed` and `tokens`, unless the inputs came from a file
     nodes: dict[str, str]  # the hash of each one's outputs, in order
-    software: dict[str, str] = field(default_factory=_software)
-    hardware: dict[str, Any] = field(default_factory=_hardware)
+    software: dict[str, str] = field(default_factory=software_here)
+    hardware: dict[str, Any] = field(default_factory=hardware_here)
 
     def write(self, path: Path) -> None:
         write_receipt(path, GRAPH, asdict(self))
@@ -133,29 +125,3 @@ class GraphReceipt:
 def generation_hash(tokens: list[int], logit_hashes: list[str]) -> str:
     """Of the new tokens, and the hash of the logits [vocabulary] from which each was chosen."""
     return get_hash({"tokens": torch.tensor(tokens), "logits": logit_hashes})
-
-
-def generation_receipt(
-    model: SamebitsForCausalLM,
-    tokenizer: Any,
-    prompt: Prompt,
-    sampler: Sampler,
-    max_new_tokens: int,
-    result: Generation,
-) -> Receipt:
-    """The output hash is of the logits as they were decoded. The layers' hashes come from a prefill afterwards."""
-    return Receipt(
-        model_hash=get_hash(model),
-        input_ids=prompt.ids,
-        input_hash=get_hash(torch.tensor([prompt.ids])),
-        output_hash=generation_hash(result.tokens, result.logit_hashes),
-        layers=prefill(model, prompt.ids, result.tokens)[1],
-        prompt=prompt.text,
-        chat=prompt.chat,
-        sampling=asdict(sampler),
-        new_tokens=result.tokens,
-        text=tokenizer.decode(result.tokens, skip_special_tokens=True),
-        seconds=round(result.seconds, 3),
-        max_new_tokens=max_new_tokens,
-        date=prompt.date,
-    )

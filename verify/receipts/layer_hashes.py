@@ -15,7 +15,11 @@ from ..runners import model_logits
 
 
 def _blocks(model: SamebitsForCausalLM) -> list[str]:
-    return [f"model.layers.{index}" for index in range(len(model.model.layers))]
+    return generation_layers(len(model.model.layers))[1:-1]
+
+
+def generation_layers(depth: int) -> list[str]:
+    return ["model.embed_tokens", *(f"model.layers.{index}" for index in range(depth)), "model.norm"]
 
 
 def layer_hashes(model: SamebitsForCausalLM, ids: Tensor) -> dict[str, str]:
@@ -34,6 +38,6 @@ def layer_hashes(model: SamebitsForCausalLM, ids: Tensor) -> dict[str, str]:
 
 def prefill(model: SamebitsForCausalLM, ids: list[int], tokens: list[int]) -> tuple[Tensor, dict[str, str]]:
     """A whole generation in one pass: the logits [tokens, vocabulary], and a generation's layer hashes."""
-    with tracing(model, get_hash, {"model.embed_tokens", *_blocks(model), "model.norm"}) as hashes:
+    with tracing(model, get_hash, generation_layers(len(model.model.layers))) as hashes:
         logits = model.logits(torch.tensor([ids + tokens[:-1]]), logits_to_keep=len(tokens))[0]
     return logits.cpu(), hashes

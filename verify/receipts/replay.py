@@ -4,19 +4,20 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...convert import SamebitsForCausalLM
-from ...convert.hf.generation import end_tokens
-from ...convert.hub import read_tokenizer
+from ...convert.checkpoint.opening import end_token_list
+from ...convert.hub import read_json, read_tokenizer
 from ...convert.onnx import onnx_path
-from ...convert.text.prompts import matches_some_day, read_prompt
+from ...convert.text.answers import Answer
+from ...convert.text.requests import Language, Prepared
 from ...sparse_ops import BadInput, Sampler, use_backend
 from ...sparse_ops.backends.table import fastest
 from ...sparse_ops.devices import has_kernels
+from ...sparse_ops.engine.job import Job
 from ...sparse_ops.parallel.ranks import Ranks, join_ranks
 from ..checkpoints import add_export_runs, add_model_runs, open_checkpoint
 from ..divergence import Divergence, save_reproducer
@@ -24,42 +25,44 @@ from ..hashes import get_hash
 from ..inputs import check_tokens
 from ..runners import choose_devices, model_runners, visiting
 from ..verdict import Run, Verdict
+from .first_prompts import prompt_problem
+from .generations import GenerationReceipt, shown_prompt
 from .kinds import Receipt, generation_hash
 from .layer_hashes import layer_hashes, prefill
 
 
-def _prompt_problem(receipt: Receipt, text: str, tokenizer: Any) -> str | None:
-    prompt = read_prompt(tokenizer, text, receipt.chat, receipt.date)
-    if prompt.date and receipt.max_new_tokens is None:
-        if prompt.ids == receipt.input_ids or matches_some_day(tokenizer, text, receipt.input_ids):
-            return None
-        return (
-            "the chat template prints the date, which 0.1.0 did not record, and no day turns the receipt's prompt into "
-            "its token ids; if the template prints the time of day too, generate the receipt again"
-        )
-    if prompt.date != receipt.date:
+def read_any_receipt(path: Path) -> Receipt:
+    version = read_json(path).get("receipt_version")
+    return (GenerationReceipt if type(version) is int and version > 1 else Receipt).read(path)
+
+
+def _request_problem(receipt: GenerationReceipt, prepared: Prepared) -> str | None:
+    if prepared.date != receipt.date:
         return f"the receipt has {'a date that nothing' if receipt.date else 'no date, which the chat template'} reads"
-    if prompt.ids != receipt.input_ids:
+    if (receipt.prompt, receipt.chat) != (shown_prompt(prepared.request), receipt.messages is not None):
+        return "the receipt's prompt is not the last of its messages"
+    if prepared.text != receipt.rendered_prompt:
+        return "the receipt's request does not render to its rendered_prompt here"
+    if prepared.ids != receipt.input_ids:
         return "this tokenizer does not turn the receipt's prompt into its token ids"
     return None
 
 
-def _input_problem(receipt: Receipt, ids: Tensor, tokenizer: Any, vocabulary: int) -> str | None:
+def _ids_problem(receipt: Receipt, ids: Tensor, vocabulary: int) -> str | None:
     if get_hash(ids) != receipt.input_hash:
         return "the receipt's token ids do not match its input hash"
     if max(receipt.input_ids + (receipt.new_tokens or [])) >= vocabulary:
         return "the receipt has a token outside the vocabulary"
-    return None if receipt.prompt is None else _prompt_problem(receipt, receipt.prompt, tokenizer)
+    return None
 
 
 def _ending_problem(receipt: Receipt, ends: list[int]) -> str | None:
     """The end tokens are not in the model hash, but they decide where a text stops."""
-    tokens = receipt.new_tokens or []
-    for step, token in enumerate(tokens[:-1]):
+    if isinstance(receipt, GenerationReceipt):
+        return None if receipt.end_tokens == ends else f"its end tokens are {ends}, not {receipt.end_tokens}"
+    for step, token in enumerate((receipt.new_tokens or [])[:-1]):
         if token in ends:
             return f"its end token {token} stops the text at new token {step}, but the receipt goes on"
-    if len(tokens) < (receipt.max_new_tokens or 0) and tokens[-1] not in ends:
-        return f"the receipt stops short of its max_new_tokens at {tokens[-1]}, which is not an end token here"
     return None
 
 
@@ -69,29 +72,49 @@ def _not_compared(receipt: Receipt) -> list[str]:
         return notes + ["any text, since the receipt has no prompt"] * (receipt.prompt is None)
     notes.append("seconds")
     if receipt.sampling["temperature"] == 0:
-        notes.append("the seed, top_k and top_p, which greedy decoding does not use")
-    if receipt.max_new_tokens is None:
+        notes.append("the seed, top_k, top_p and min_p, which greedy decoding does not use")
+    if not isinstance(receipt, GenerationReceipt):
         notes.append("whether the text was cut short, which 0.1.0 did not record")
     return notes
 
 
+def _first_job(receipt: Receipt) -> Job:
+    return Job(receipt.input_ids, len(receipt.new_tokens or []), Sampler(**receipt.sampling or {}))
+
+
+def _follow(job: Job, logits: Tensor, claimed: list[int]) -> str | None:
+    """Lets the job choose from each row, for as long as it agrees with the receipt."""
+    for step, (row, theirs) in enumerate(zip(logits, claimed, strict=True)):
+        if job.finish:
+            return f"the answer ends after {step} new tokens, but the receipt goes on"
+        job.take(row)
+        if job.tokens[-1] != theirs:
+            return f"the sampler picks {job.tokens[-1]} as new token {step}, and the receipt has {theirs}"
+    return None if job.finish else "the receipt stops short of the answer's end"
+
+
+def _text_problem(receipt: Receipt, job: Job, language: Language) -> str | None:
+    if isinstance(job, Answer):
+        found = {name: getattr(job.reply(), name) for name in ("text", "finish_reason", "tool_calls")}
+    else:
+        found = {"text": language.tokenizer.decode(receipt.new_tokens, skip_special_tokens=True)}
+    odd = [name for name, x in found.items() if x != getattr(receipt, name)]
+    return f"the receipt's {odd[0]} is not what its tokens spell" if odd else None
+
+
 def _check_generation(
-    verdict: Verdict, model: SamebitsForCausalLM, device: str, receipt: Receipt, tokenizer: Any
+    verdict: Verdict, model: SamebitsForCausalLM, device: str, receipt: Receipt, job: Job
 ) -> tuple[dict[str, str], str | None]:
-    """The layers' hashes, and what is wrong with the tokens or the text."""
-    claimed, sampler, start = receipt.new_tokens or [], Sampler(**receipt.sampling or {}), time.perf_counter()
+    """The layers' hashes, and what is wrong with the tokens."""
+    claimed, start = receipt.new_tokens or [], time.perf_counter()
     with visiting(model, device), use_backend(backend := fastest(device).make()):
         logits, layers = prefill(model, receipt.input_ids, claimed)
-    chosen = [sampler(row, step) for step, row in enumerate(logits)]
-    verdict.output_hash = generation_hash(chosen, [get_hash(row) for row in logits])
+    cause = _follow(job, logits, claimed)
+    chosen = job.tokens[job.prompt_length :]
+    verdict.output_hash = generation_hash(chosen, [get_hash(row) for row in logits[: len(chosen)]])
     name, seconds = f"{fastest(device).name}, one prefill", time.perf_counter() - start
     verdict.runs.append(Run(name, device, backend.describe(device), verdict.output_hash, seconds))
-    for step, (ours, theirs) in enumerate(zip(chosen, claimed, strict=True)):
-        if ours != theirs:
-            return layers, f"the sampler picks {ours} as new token {step}, and the receipt has {theirs}"
-    if tokenizer.decode(claimed, skip_special_tokens=True) != receipt.text:
-        return layers, "the receipt's text is not what its tokens spell"
-    return layers, None
+    return layers, cause
 
 
 def replay_receipt(
@@ -115,7 +138,7 @@ def replay_receipt(
     if model is None:
         return replace(verdict, differs="model")
     verdict.input_hash, verdict.prompt = get_hash(ids := torch.tensor([receipt.input_ids])), receipt.prompt
-    verdict.not_compared, ends = _not_compared(receipt), end_tokens(model)
+    verdict.not_compared, ends = _not_compared(receipt), end_token_list(model.generation_config.eos_token_id)
 
     def fail(what: str, cause: str) -> Verdict:
         verdict.problems.insert(0, f"the {what} differs: {cause}")
@@ -123,18 +146,31 @@ def replay_receipt(
 
     if verdict.model_hash != receipt.model_hash:
         return fail("model", f"the receipt is for {receipt.model_hash}")
-    tokenizer = None
-    if receipt.prompt is not None and (tokenizer := read_tokenizer(Path(checkpoint))) is None:
-        raise BadInput(f"{checkpoint} has no tokenizer, so the receipt's text cannot be checked")
-    if cause := _input_problem(receipt, ids, tokenizer, model.config.vocab_size):
+    if cause := _ending_problem(receipt, ends):
+        return fail("model", cause)
+    if cause := _ids_problem(receipt, ids, model.config.vocab_size):
         return fail("input", cause)
+    prepared = None
+    if receipt.prompt is not None or receipt.new_tokens is not None:
+        if (tokenizer := read_tokenizer(Path(checkpoint))) is None:
+            raise BadInput(f"{checkpoint} has no tokenizer, so the receipt's text cannot be checked")
+        language = Language(tokenizer, model.config.vocab_size, ends)
+        if isinstance(receipt, GenerationReceipt):
+            prepared = language.prepare(replace(receipt.request(), receipt=False), model.for_engine().context_limit + 1)
+            cause = _request_problem(receipt, prepared)
+        else:
+            cause = prompt_problem(tokenizer, receipt.prompt or "", receipt.chat, receipt.input_ids)
+        if cause:
+            return fail("input", cause)
 
     if receipt.new_tokens is None:
         add_model_runs(verdict, model, model_runners(model, devices), ids, status)
         layers = layer_hashes(model, ids)
     else:
         for device in filter(has_kernels, devices):
-            layers, cause = _check_generation(verdict, model, device, receipt, tokenizer)
+            job = Answer(language, prepared) if prepared else _first_job(receipt)
+            layers, cause = _check_generation(verdict, model, device, receipt, job)
+            cause = cause or _text_problem(receipt, job, language)
             if cause or (verdict.output_hash, layers) != (receipt.output_hash, receipt.layers):
                 break
         ids = torch.tensor([receipt.input_ids + receipt.new_tokens[:-1]])
@@ -152,6 +188,4 @@ def replay_receipt(
         cause = f"the receipt has {'another' if module else 'no' if odd in layers else 'a needless'} hash for {odd}"
     if cause is None and verdict.problems:
         cause = "the reference matches the receipt, but not everything here does"
-    if cause is not None:
-        return fail("computation", cause)
-    return fail("model", cause) if (cause := _ending_problem(receipt, ends)) else verdict
+    return verdict if cause is None else fail("computation", cause)

@@ -52,10 +52,10 @@ def _plot(verdict: Verdict, measure: str) -> str:
     )
 
 
-def page(verdict: Verdict) -> str:
+def page(verdict: Verdict, model: str) -> str:
     headline = f"OK: all {len(verdict.runs)} runs gave the same bytes" if verdict.ok else "FAILED"
     parts = [HEAD, f'<h1 class="{"ok" if verdict.ok else "failed"}">{headline}</h1>']
-    for title, table in verdict_tables(verdict).items():
+    for title, table in verdict_tables(verdict, model).items():
         parts.append(f"<h2>{title}</h2>")
         if title == "Layers":
             parts += [_plot(verdict, "density"), _plot(verdict, "error")]
@@ -65,9 +65,9 @@ def page(verdict: Verdict) -> str:
     return "\n".join(parts) + "\n</html>\n"
 
 
-def write_report(path: Path, verdict: Verdict) -> None:
+def write_report(path: Path, verdict: Verdict, model: str) -> None:
     """In the form that the suffix names."""
     if path.suffix == ".html":
-        path.write_text(page(verdict), encoding="utf-8", errors="backslashreplace")
+        path.write_text(page(verdict, model), encoding="utf-8", errors="backslashreplace")
     else:
-        {".csv": write_flat_csv, ".xlsx": write_xlsx}[path.suffix](path, verdict_tables(verdict))
+        {".csv": write_flat_csv, ".xlsx": write_xlsx}[path.suffix](path, verdict_tables(verdict, model))

@@ -6,22 +6,29 @@ from pathlib import Path
 from typing import Any
 
 from ...convert.sources.factor_files import short_name
+from ..receipts.kinds import hardware_here, software_here
 from ..verdict import Verdict
 
 Table = list[list[Any]]  # the first row is the header
 
 
-def verdict_tables(verdict: Verdict) -> dict[str, Table]:
+def verdict_tables(verdict: Verdict, model: str) -> dict[str, Table]:
     facts = {
         "verdict": "OK" if verdict.ok else "FAILED",
+        "model": model,
         "model hash": verdict.model_hash,
         "input hash": verdict.input_hash,
     }
     summary: Table = [["item", "value"], *map(list, (facts | {"output hash": verdict.output_hash}).items())]
-    summary += [["prompt", verdict.prompt]] if verdict.prompt is not None else []
+    summary.append(["prompt", "none: the input is token ids or tensors" if verdict.prompt is None else verdict.prompt])
     if quality := verdict.quality:
         summary += [["mean KL from stock float32", quality.mean_kl], ["top-1 agreement", quality.top1_agreement]]
     summary += [["problem", problem] for problem in verdict.problems]
+    summary += [
+        [name.replace("_", " "), x if isinstance(x, str) else ", ".join(x) or "none"]
+        for name, x in hardware_here().items()
+    ]
+    summary += [[f"{name} version", x] for name, x in software_here().items()]
     runs: Table = [["runner", "device", "kernel", "hash", "matches", "seconds"]]
     runs += [
         [x.runner, x.device, x.kernel, x.hash, x.hash is not None and x.hash == verdict.output_hash, x.seconds]

@@ -16,7 +16,7 @@ from ....sparse_ops.batch import Batch
 from ....sparse_ops.formats.low_bit import Int8
 from ....sparse_ops.formats.packed import Packed, padded, row_chunks
 from ...checkpoint.assemble import named_tensors
-from ...checkpoint.config import context_limit
+from ...checkpoint.layout import context_limit
 from ...digest import tensor_digest
 from ...hf import SamebitsForCausalLM
 from . import functions

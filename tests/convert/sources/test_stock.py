@@ -7,7 +7,8 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 from transformers.models.llama import modeling_llama as llama
 
 from samebits.convert import convert, load, patch_model
-from samebits.convert.checkpoint.config import FAMILIES, architecture, from_stock, parse_base_config
+from samebits.convert.checkpoint.config import FAMILIES, from_stock, parse_base_config
+from samebits.convert.checkpoint.layout import architecture
 from samebits.convert.sources.stock import check_against_stock
 from samebits.convert.synthetic import SHAPES
 from samebits.sparse_ops import BadInput, seeded

@@ -11,10 +11,10 @@ from onnx_models import write_model
 from torch import nn
 
 from samebits.convert.finetune import Differs, TrainingReceipt
-from samebits.convert.text import prompts
+from samebits.convert.text import requests
 from samebits.sparse_ops import BadInput
 from samebits.sparse_ops.model import decoder
-from samebits.verify.receipts import replay
+from samebits.verify.receipts import first_prompts, replay
 from samebits.verify.runners import model_runner
 
 OLD = ROOT / "tests/released/0.1.0"
@@ -105,7 +105,9 @@ def test_a_generation(cli, replays, tmp_path):
     original = tmp_path / "original.json"
     assert cli("generate", LLAMA, *options, "--receipt", original).status == 0
     found = unnoticed(original, tmp_path / "receipt.json", lambda: replays().status == 0)
-    assert {path for path, _ in found} == {"seconds"}
+    # Each of the others makes another request, which has this very answer.
+    settings = {f"sampling.{name}" for name in ("min_p", "presence_penalty", "frequency_penalty")}
+    assert {"seconds"} <= {path for path, _ in found} <= {"seconds", "parallel_tool_calls", *settings}
     assert "not compared: software; hardware; seconds\n" in replays(receipt=original).out
 
 
@@ -166,10 +168,12 @@ def test_the_end_tokens_count(cli, replays, files):
     end_at([tokens[2]])
     assert write(short := files.root / "short.json") == tokens[:3]
     assert replays(files.checkpoint, short).status == 0
-    assert f"the model differs: its end token {tokens[2]} stops" in replays(files.checkpoint, whole).out
-    end_at(tokens[-1])
-    assert replays(files.checkpoint, whole).status == 0
-    assert "not an end token here" in replays(files.checkpoint, short).out
+    assert f"the model differs: its end tokens are [{tokens[2]}], not []" in replays(files.checkpoint, whole).out
+    edit_json(whole, end_tokens=[tokens[2]])
+    assert "ends after 3 new tokens, but the receipt goes on" in replays(files.checkpoint, whole).out
+    end_at(None)
+    edit_json(short, end_tokens=[])
+    assert "stops short" in replays(files.checkpoint, short).out
 
 
 @pytest.mark.parametrize(("form", "old_replays"), [("w%d w%-m", True), ("w%-H w%-d", False)])
@@ -183,9 +187,9 @@ def test_a_template_that_prints_the_date(cli, replays, files, monkeypatch, form,
         f"{{{{ strftime_now('{form}') }}}} {{{{ messages[0].content }}}}"
     )
     receipt = files.root / "receipt.json"
-    monkeypatch.setattr(prompts, "FIRST_YEAR", datetime.now().year + 1)  # one year is quicker to search
+    monkeypatch.setattr(first_prompts, "FIRST_YEAR", datetime.now().year + 1)  # one year is quicker to search
     with monkeypatch.context() as past:
-        past.setattr(prompts, "datetime", Then)
+        past.setattr(requests, "datetime", Then)
         cli("generate", files.checkpoint, "--chat", "--prompt=w4", "--max_new_tokens=2", "--receipt", receipt)
     content = json.loads(receipt.read_text())
     assert content["date"] == "2026-11-23 17:05:00"
@@ -196,8 +200,11 @@ def test_a_template_that_prints_the_date(cli, replays, files, monkeypatch, form,
 
     dates = (content["date"], "2026-11-24 17:05:00", None, "yesterday")
     assert [result(content | {"date": date}).status for date in dates] == [0, 1, 1, 2]
-    old = {key: x for key, x in content.items() if key not in ("date", "max_new_tokens")}
-    old["software"] = {"samebits": "0.1.0"}
+    first = json.loads((OLD / "receipts/generation.json").read_text())
+    old = {key: content[key] for key in first} | {
+        "receipt_version": 1,
+        "sampling": first["sampling"] | {"temperature": 0},
+    }
     assert (result(old).status == 0) == old_replays
     assert "which 0.1.0 did not record, and no day" in result(old | {"prompt": "w5"}).out
 

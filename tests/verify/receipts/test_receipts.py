@@ -78,7 +78,7 @@ def test_a_forged_generation(receipt, replayed, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"receipt_version": 2}, "upgrade samebits"),
+        ({"receipt_version": 3}, "upgrade samebits"),
         ({"input_ids": [1.5]}, "input_ids"),
         ({"new_tokens": []}, "new_tokens"),
         ({"layers": None}, "layers"),

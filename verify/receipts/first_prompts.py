@@ -1,24 +1,13 @@
-"""A prompt's token ids, which depend on the date if a chat template prints it."""
+"""The token ids that a prompt had in a receipt of version 1, where a chat was one turn and the date went unrecorded."""
 
 import re
 from collections import Counter
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from ...sparse_ops import BadInput
-from .tokens import chat_text, check_unicode, token_ids
+from ...convert.text.tokens import chat_text, check_unicode, reads_date, token_ids
 
-DATE_FORMAT = "%Y-%m-%d %H:%M:%S"
 FIRST_YEAR = 2025  # no receipt is older
-
-
-@dataclass(frozen=True)
-class Prompt:
-    text: str
-    chat: bool
-    date: str | None  # local, if the chat template reads it
-    ids: list[int]
 
 
 def _chat(tokenizer: Any, prompt: str, now: datetime) -> str:
@@ -29,19 +18,7 @@ def _chat_ids(tokenizer: Any, text: str) -> list[int]:
     return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
 
-def read_prompt(tokenizer: Any, text: str, chat: bool, date: str | None = None) -> Prompt:
-    """At that date and time, or else now."""
-    date = date or datetime.now().strftime(DATE_FORMAT)
-    if chat:
-        ids = _chat_ids(tokenizer, _chat(tokenizer, text, datetime.strptime(date, DATE_FORMAT)))
-    else:
-        ids = token_ids(tokenizer, text).tolist()
-    if not ids:
-        raise BadInput("the prompt is empty")
-    return Prompt(text, chat, date if chat and "strftime_now" in str(tokenizer.chat_template) else None, ids)
-
-
-def matches_some_day(tokenizer: Any, prompt: str, ids: list[int]) -> bool:
+def _matches_some_day(tokenizer: Any, prompt: str, ids: list[int]) -> bool:
     """Whether the chat has exactly these ids on some day. Only real days are tried, so no text can pose as a date."""
     spelled, asked = (Counter(re.findall(r"(?=((?:19|20)\d\d))", x)) for x in (tokenizer.decode(ids), prompt))
     recent = range(datetime.now().year + 1, FIRST_YEAR - 1, -1)
@@ -52,3 +29,21 @@ def matches_some_day(tokenizer: Any, prompt: str, ids: list[int]) -> bool:
                 return True
             last = text
     return False
+
+
+def prompt_problem(tokenizer: Any, prompt: str, chat: bool, ids: list[int]) -> str | None:
+    today = (
+        _chat_ids(tokenizer, _chat(tokenizer, prompt, datetime.now()))
+        if chat
+        else token_ids(tokenizer, prompt).tolist()
+    )
+    if today == ids:
+        return None
+    if not (chat and reads_date(tokenizer)):
+        return "this tokenizer does not turn the receipt's prompt into its token ids"
+    if _matches_some_day(tokenizer, prompt, ids):
+        return None
+    return (
+        "the chat template prints the date, which 0.1.0 did not record, and no day turns the receipt's prompt into "
+        "its token ids; if the template prints the time of day too, generate the receipt again"
+    )

@@ -12,11 +12,12 @@ from samebits.scripts.cli import (
     overwrite_option,
     positive,
     print_table,
+    revision_option,
     staged_outputs,
     status,
     with_suffix,
 )
-from samebits.scripts.commands import bench_general, bench_real
+from samebits.scripts.commands.bench import general, real
 from samebits.scripts.once import refuse_unused
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes = "smollm2-135m, llama-3.2-1b or llama-2-7b"
     parser.add_argument("subject", metavar="CKPT|SHAPE", help=f"a checkpoint, a --save_per_layer folder, {shapes}")
+    revision_option(parser)
     option(parser, "only", choices=("layers", "model", "onnx"), help="default: layers and model")
     option(parser, "sparsity", type=float, default=0.5, help="of a named shape; 0 for no factors (default: 0.5)")
     option(parser, "bits", type=int, choices=(16, 8, 6, 5, 4, 3, 2), default=16, help="of a named shape (default: 16)")
@@ -40,8 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(parser, "output", type=with_suffix(".csv", ".json"), metavar="FILE", help="write the rows: .csv or .json")
     option(parser, "plot", type=with_suffix(".png", ".svg", ".pdf"), metavar="FILE", help="draw them")
     overwrite_option(parser)
-    bench_real.add_arguments(parser)
-    bench_general.add_arguments(parser)
+    real.add_arguments(parser)
+    general.add_arguments(parser)
 
 
 def _row(x: "Timing") -> list[str]:
@@ -65,10 +67,10 @@ def _memory(model: "SamebitsForCausalLM", contexts: list[int]) -> dict[str, Any]
 
 def run(args: argparse.Namespace) -> int:
     if args.base_model is not None:
-        return bench_real.run(args)
-    refuse_unused(args, "a run without --base_model", *bench_real.OPTIONS)
-    if bench_general.is_general(args.subject):
-        return bench_general.run(args)
+        return real.run(args)
+    refuse_unused(args, "a run without --base_model", *real.OPTIONS)
+    if general.is_general(args.subject):
+        return general.run(args)
     import torch
 
     from samebits.convert.synthetic import SHAPES

@@ -15,7 +15,7 @@ TYPES = ["Q4_0", "IQ4_XS", "Q4_K_M", "Q8_0"]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("size, KL and speed beside llama.cpp's files of a real model")
     option(group, "base_model", metavar="MODEL", help="that the checkpoint was made from")
-    option(group, "also", type=Path, nargs="+", default=[], metavar="CKPT", help="more checkpoints of it")
+    option(group, "also", nargs="+", default=[], metavar="CKPT", help="more checkpoints of it")
     option(group, "text", type=Path, metavar="FILE", help="to measure KL on")
     option(group, "windows", type=positive, default=12, metavar="N", help="of 512 tokens of it (default: 12)")
     option(group, "calibration", type=Path, metavar="FILE", help="for llama.cpp (default: the model writes it)")
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
         raise BadInput("llama.cpp is timed on the cpu only")
     suite.choose_peers(["llama.cpp"], cpu := torch.device("cpu"))
     torch.set_num_threads(args.threads or torch.get_num_threads())
-    checkpoints, kinds = [Path(args.subject), *args.also], list(dict.fromkeys(args.gguf))
+    checkpoints, kinds = [Path(x) for x in (args.subject, *args.also)], list(dict.fromkeys(args.gguf))
     with ExitStack() as stack:
         output, plot = staged_outputs(stack, args.overwrite, args.output, args.plot)
         with status() as say:

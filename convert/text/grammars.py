@@ -1,0 +1,105 @@
+"""JSON schemas and tool calls as masks over the vocabulary, through llguidance."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...sparse_ops import BadInput
+from .tools import Style
+
+# One layout. Where any white space may come, a small model can write it until its tokens run out.
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def _json(schema: dict[str, Any], strict: bool = True) -> str:
+    """Unless it is `strict`, keywords that cannot be enforced are only for the model to read."""
+    if "x-guidance" in schema:
+        raise BadInput("a schema may not have the key x-guidance")
+    options = LAYOUT if strict else LAYOUT | {"lenient": True, "coerce_one_of": True}
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+
+
+class Matcher:
+    """How far one text has come in a grammar."""
+
+    def __init__(self, inner: Any, size: int) -> None:
+        self._inner, self._size = inner, size
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._inner.deep_copy(), self._size)
+
+    def _check(self) -> None:
+        if self._inner.is_error():
+            raise BadInput(f"the schema cannot be followed: {' '.join(self._inner.get_error().split())[:300]}")
+
+    def allowed(self) -> np.ndarray:
+        mask = np.frombuffer(self._inner.compute_logit_bias(), np.uint8)[: self._size] != 0
+        self._check()
+        return mask
+
+    def add(self, token: int) -> None:
+        self._inner.consume_token(token)
+        self._check()
+
+    def try_all(self, tokens: list[int]) -> bool:
+        return self._inner.try_consume_tokens(tokens) == len(tokens)
+
+    @property
+    def is_whole(self) -> bool:
+        return self._inner.is_accepting()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._inner.is_stopped()
+
+
+class Grammars:
+    def __init__(self, tokenizer: Any, size: int, ends: Sequence[int]) -> None:
+        self.tokenizer, self.size, self.ends = tokenizer, size, [token for token in ends if 0 <= token < size]
+
+    @cached_property
+    def tokens(self) -> Any:
+        """llguidance's tokenizer. It needs an end token, so a model without one gets one past its vocabulary."""
+        from llguidance.hf import from_tokenizer
+
+        spare = max(self.size, len(self.tokenizer))
+        try:
+            return from_tokenizer(self.tokenizer, spare + 1, self.ends or spare)
+        except ValueError as error:
+            raise BadInput(f"schemas and tools cannot be used with this tokenizer: {error}") from error
+
+    def _marks(self, marks: Sequence[str]) -> str:
+        def literal(mark: str) -> str:
+            first, *rest = self.tokens.tokenize_str(mark, parse_special=True)
+            return f"<[{first}]>" if not rest and self.tokens.is_special_token(first) else json.dumps(mark)
+
+        return " GAP? ".join(map(literal, marks))
+
+    def _calls(self, functions: list[dict[str, Any]], style: Style, parallel: bool) -> list[str]:
+        more = f"(GAP? {self._marks(style.between)} GAP? call)*" if parallel and style.between else ""
+        opening = style.opening and f"{self._marks(style.opening)} GAP?"
+        closing = style.closing and f"GAP? {self._marks(style.closing)}"
+        rules = [f"calls: {opening or ''} call {more} {closing or ''}", r"GAP: /[ \n]/"]
+        rules.append("call: " + " | ".join(f"call{index}" for index in range(len(functions))))
+        for index, function in enumerate(functions):
+            head = json.dumps({"name": function["name"], style.key: 0}).removesuffix("0}")
+            schema = {"type": "object"} | (function.get("parameters") or {"additionalProperties": False})
+            rules.append(f'call{index}: {json.dumps(head)} arguments{index} "}}"')
+            rules.append(f"arguments{index}: {_json(schema, bool(function.get('strict')))}")
+        return rules
+
+    def matcher(
+        self, schema: dict[str, Any] | None, functions: list[dict[str, Any]], style: Style, parallel: bool
+    ) -> Matcher:
+        """For an answer in the schema, or calls of the functions, or either."""
+        from llguidance import LLMatcher, LLParserLimits
+
+        starts = ["answer"] * (schema is not None) + ["calls"] * bool(functions)
+        rules = [f"start: {' | '.join(starts)}", *([] if schema is None else [f"answer: {_json(schema)}"])]
+        rules += self._calls(functions, style, parallel) if functions else []
+        inner = LLMatcher(self.tokens, "\n".join(rules), log_level=0, limits=LLParserLimits(verbose_errors=False))
+        (matcher := Matcher(inner, self.size)).allowed()  # which refuses what is wrong with it
+        return matcher
