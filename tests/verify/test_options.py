@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import ROOT, edit_json
+from helpers import ROOT
 
 from samebits.verify import checkpoints, get_hash
 from samebits.verify.runners import model_runner
@@ -83,5 +83,6 @@ def test_the_models_generation_settings_are_not_used(cli, files):
         ]
 
     expected = tokens()
-    edit_json(files.checkpoint / "generation_config.json", suppress_tokens=expected, num_beams=3, max_time=1e-9)
+    settings = {"suppress_tokens": expected, "num_beams": 3, "max_time": 1e-9}
+    (files.checkpoint / "generation_config.json").write_text(json.dumps(settings))
     assert tokens() == expected

@@ -15,12 +15,12 @@ Table = list[list[Any]]  # the first row is the header
 def verdict_tables(verdict: Verdict, model: str) -> dict[str, Table]:
     facts = {
         "verdict": "OK" if verdict.ok else "FAILED",
-        "model": model,
         "model hash": verdict.model_hash,
         "input hash": verdict.input_hash,
     }
     summary: Table = [["item", "value"], *map(list, (facts | {"output hash": verdict.output_hash}).items())]
     summary.append(["prompt", "none: the input is token ids or tensors" if verdict.prompt is None else verdict.prompt])
+    summary.append(["model", model])
     if quality := verdict.quality:
         summary += [["mean KL from stock float32", quality.mean_kl], ["top-1 agreement", quality.top1_agreement]]
     summary += [["problem", problem] for problem in verdict.problems]

@@ -41,7 +41,7 @@ def mixed_jobs(chance, count):
     for _ in range(count):
         prompt = chance.choice(starts) + [chance.randrange(9) for _ in range(chance.choice([0, 1, 31, 40]))]
         sampler = Sampler(temperature=chance.choice([0, 0, 0.05, 1]), seed=chance.randrange(3))
-        job = Watched(prompt, chance.choice([0, 1, 2, 33, 70]), sampler, [7], chance.choice("ab"))
+        job = Watched(prompt, chance.choice([0, 1, 2, 33, 130, 130]), sampler, [7], chance.choice("ab"))
         job.wanted, job.traces = chance.choice([0, *[job.wanted] * 4]), job.limit > 0 and chance.random() < 0.2
         yield job
 

@@ -166,7 +166,8 @@ def test_the_end_tokens_count(cli, replays, files):
     end_at(None)
     tokens = write(whole := files.root / "whole.json")
     end_at([tokens[2]])
-    assert write(short := files.root / "short.json") == tokens[:3]
+    short = files.root / "short.json"
+    assert write(short) == tokens[:3]
     assert replays(files.checkpoint, short).status == 0
     assert f"the model differs: its end tokens are [{tokens[2]}], not []" in replays(files.checkpoint, whole).out
     edit_json(whole, end_tokens=[tokens[2]])

@@ -3,6 +3,7 @@ from html.parser import HTMLParser
 
 import openpyxl
 import pytest
+import torch
 
 from samebits.convert import load
 from samebits.verify import get_hash
@@ -33,6 +34,9 @@ def test_xlsx(report, prompt):
     book = openpyxl.load_workbook(report("report.xlsx", prompt))
     assert book.sheetnames == ["Verdict", "Runs", "Layers"]
     assert (book["Verdict"]["B6"].value, book["Verdict"]["B6"].data_type) == (prompt, "s")
+    facts = dict(book["Verdict"].values)
+    assert (facts["model"], facts["torch version"]) == (str(files.checkpoint), torch.__version__)
+    assert facts["processor"]
 
 
 def test_html(report):

@@ -23,6 +23,7 @@ from samebits.verify import Engine, Request
 from samebits.verify.server.errors import Refusal
 from samebits.verify.server.guard import Guard
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 HELLO = [{"role": "user", "content": "hello, a secret"}]
 SCHEMA = {
     "type": "object",
