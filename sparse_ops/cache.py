@@ -67,7 +67,11 @@ class KVCache:
         self.scales = _zeros((*shape, pages * PAGE), torch.float32, device)
         self.page_bytes = math.prod(shape) * PAGE * (2 * self.padded_dim + 4)
         self.capacity = pages * PAGE
-        self._free = list(range(pages))  # a heap, so that a lone sequence's pages follow one another
+        self.clear()
+
+    def clear(self) -> None:
+        """Frees every page, whoever holds it."""
+        self._free = list(range(self.capacity // PAGE))  # a heap, so that a lone sequence's pages follow one another
         self._users: Counter[int] = Counter()
 
     def fork(self, sequence: CachedSequence) -> CachedSequence:

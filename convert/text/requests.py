@@ -117,6 +117,9 @@ class Language:
         except ValueError as error:
             raise BadInput(f"the date must be like 2027-01-31 23:59:00: {error}") from error
 
+        if request.date is not None and not reads_date(self.tokenizer):
+            raise BadInput("the model's chat template does not read the date, so leave it out")
+
         def render(messages: list[dict[str, Any]], tools: Any) -> str:
             text = render_chat(self.tokenizer, now, messages, tools)
             if len(text) > 16 * context and len(text) > self._longest_token * context:  # without tokenising it

@@ -47,6 +47,8 @@ def template_style(tokenizer: Any) -> Style | None:
     template = tokenizer.get_chat_template(tools=[]) if tokenizer.chat_template else ""
     if not re.search(r"\btools\b", template) or '"name"' not in template.replace("\\", ""):
         return None
+    if "<function=" in template or "<arg_key>" in template:  # the same tags, but no JSON between them
+        return None
     return next((style for style in STYLES if style.sign in template), None)
 
 

@@ -35,6 +35,11 @@ class Pool:
         self.cache = model.new_cache(budget if fixed else 0)
         self._prefixes: OrderedDict[bytes, int] = OrderedDict()  # the longest unused comes first
 
+    def clear(self) -> None:
+        """Every track is void after this."""
+        self._prefixes.clear()
+        self.cache.clear()
+
     def track(self, owner: str) -> Track:
         return Track(layers=self.model.layers, cache=self.cache, owner=owner)
 

@@ -86,8 +86,15 @@ class Scheduler:
         job.close(error)
 
     def close_all(self, error: BaseException) -> None:
-        for job in [*self.running, *self.waiting.copy()]:
-            self._close(job, error)
+        """An interrupt may have left the counts of pages half changed, so they start anew."""
+        jobs, self.running = list(self.running), {}
+        while self.waiting:
+            jobs.append(self.waiting.popleft())
+        self.speculator.forget_all()
+        for pool in self._pools:
+            pool.clear()
+        for job in dict.fromkeys(jobs):
+            job.close(error)
 
     def _admit(self) -> None:
         """When pages run short, the youngest job waits again. Later it computes anew what the cache has dropped."""

@@ -196,3 +196,6 @@ class Speculator:
     def forget(self, job: Job) -> None:
         if (notes := self._notes.pop(job, None)) and self.draft and notes.track:
             self.draft.release(notes.track)
+
+    def forget_all(self) -> None:
+        self._notes.clear()

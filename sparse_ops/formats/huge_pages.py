@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 LEAST = 2**16  # bytes; a smaller tensor gains nothing, and would keep a whole block alive
-BLOCK = 2**25  # that tensors share, since most are smaller than a page. It is freed with the last of them.
+BLOCK = 2**26  # that tensors share, since most are smaller than a page. It is freed with the last of them.
 LINE = 64
 
 
@@ -24,7 +24,7 @@ class _Blocks(threading.local):
 
     def take(self, size: int) -> tuple[mmap.mmap, int]:
         """A block, and the place in it of `size` bytes that were never used."""
-        if size > BLOCK // 2:
+        if size > BLOCK // 4:
             return _new_block(size), 0
         if (block := self.block()) is None or self.used + size > BLOCK:
             block = _new_block(BLOCK)

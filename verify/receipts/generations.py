@@ -12,8 +12,17 @@ from ...convert.text.answers import Answer
 from ...convert.text.requests import Request
 from ...sparse_ops import BadInput, Sampler
 from ...sparse_ops.errors import about
-from .kinds import COMMON, RESULT, SAMPLING, VERIFICATION, Receipt, check_ids, generation_hash, software_here
-from .layer_hashes import generation_layers
+from .kinds import (
+    COMMON,
+    RESULT,
+    SAMPLING,
+    VERIFICATION,
+    Receipt,
+    check_ids,
+    generation_hash,
+    generation_layers,
+    software_here,
+)
 
 NUMBER = int | float
 FULL_SAMPLING = SAMPLING | {x.name: NUMBER for x in fields(Sampler) if x.name not in SAMPLING} | {"logit_bias": dict}

@@ -122,6 +122,10 @@ class GraphReceipt:
         return cls(**content)
 
 
+def generation_layers(depth: int) -> list[str]:
+    return ["model.embed_tokens", *(f"model.layers.{index}" for index in range(depth)), "model.norm"]
+
+
 def generation_hash(tokens: list[int], logit_hashes: list[str]) -> str:
     """Of the new tokens, and the hash of the logits [vocabulary] from which each was chosen."""
     return get_hash({"tokens": torch.tensor(tokens), "logits": logit_hashes})

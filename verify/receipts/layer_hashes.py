@@ -12,14 +12,11 @@ from ...sparse_ops import Reference
 from ..guard.tracing import tracing
 from ..hashes import get_hash
 from ..runners import model_logits
+from .kinds import generation_layers
 
 
 def _blocks(model: SamebitsForCausalLM) -> list[str]:
     return generation_layers(len(model.model.layers))[1:-1]
-
-
-def generation_layers(depth: int) -> list[str]:
-    return ["model.embed_tokens", *(f"model.layers.{index}" for index in range(depth)), "model.norm"]
 
 
 def layer_hashes(model: SamebitsForCausalLM, ids: Tensor) -> dict[str, str]:

@@ -38,7 +38,7 @@ def read_any_receipt(path: Path) -> Receipt:
 
 def _request_problem(receipt: GenerationReceipt, prepared: Prepared) -> str | None:
     if prepared.date != receipt.date:
-        return f"the receipt has {'a date that nothing' if receipt.date else 'no date, which the chat template'} reads"
+        return "the receipt lacks the date, which the chat template reads"
     if (receipt.prompt, receipt.chat) != (shown_prompt(prepared.request), receipt.messages is not None):
         return "the receipt's prompt is not the last of its messages"
     if prepared.text != receipt.rendered_prompt:

@@ -9,8 +9,11 @@ from transformers import AutoModelForCausalLM
 from triton_backend import needs_gpu
 
 from samebits.convert import convert, export_onnx, from_onnx, load
+from samebits.convert.calibration.blocks import QuickLinear
+from samebits.convert.calibration.tokens import from_file
 from samebits.convert.quantize import Settings, quantize
 from samebits.convert.quantize.fitting import Fitter
+from samebits.convert.sources import open_source
 from samebits.convert.synthetic import write_sources
 from samebits.sparse_ops import BadInput, Damaged, DenseLinear, formats, seeded
 from samebits.sparse_ops.model.matrix import Matrix
@@ -255,3 +258,16 @@ def test_bad_input(files, cli, monkeypatch, options, message):
     result = cli("quantize", *base, "--output", "out", "--bits", 8, *options)
     assert (result.status, message in result.err) == (2, True), result.err
     assert listing(files.root) == before
+
+
+@pytest.mark.parametrize(("windows", "expected"), [(5, [0, 1, 2, 3, 4]), (40, [0, 10, 20, 30, 11, 31])])
+def test_samples_are_spread_over_the_file(folder, tmp_path, windows, expected):
+    (tmp_path / "text").write_text(" ".join(f"w{i} w{i}" for i in range(windows)))
+    ids = from_file(open_source(folder / "base"), tmp_path / "text", Settings(samples=4, context=2))
+    assert ids[:, 0].tolist() == expected
+
+
+def test_calibration_keeps_what_an_attention_sink_hides():
+    layer, x = QuickLinear(512, 64, bias=False).requires_grad_(False), seeded.uniform((1, 9, 512), 0)
+    layer.weight[1:, 7], x[0, 0, 7] = 0, 1e5
+    assert relative_error(layer(x)[0, 0, 1:], (x @ layer.weight.T)[0, 0, 1:]) < 1e-3

@@ -8,6 +8,7 @@ import torch
 from helpers import assert_same, relative_error
 
 from samebits.sparse_ops import BadInput, DoubleSparseLegacy, Reference, SparsifiedLinear, seeded, use_backend
+from samebits.sparse_ops.formats import huge_pages
 from samebits.verify import get_hash
 
 M, N, K = 90, 700, 530
@@ -105,3 +106,20 @@ def test_several_python_threads(layer):
 
 def test_compile(layer):
     assert_same(torch.compile(lambda x: layer(x * 2), fullgraph=True)(X), layer(X * 2))
+
+
+def test_weights_in_shared_huge_pages_are_their_own_and_are_freed():
+    like = torch.zeros(1, dtype=torch.int16)
+    with ThreadPoolExecutor(1) as fresh:  # a thread has blocks of its own
+        first, second = fresh.map(lambda count: huge_pages.zeros(count, like), (40001, 50000))
+        block = fresh.submit(lambda: huge_pages._blocks.block).result()
+    first.fill_(1)
+    assert (second.any(), second.data_ptr() - first.data_ptr(), second.untyped_storage().nbytes()) == (
+        False,
+        80064,
+        10**5,
+    )
+    del first
+    assert block() is not None
+    del second
+    assert block() is None

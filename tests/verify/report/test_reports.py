@@ -30,7 +30,7 @@ def test_csv(report):
 
 
 @pytest.mark.parametrize("prompt", PROMPTS)
-def test_xlsx(report, prompt):
+def test_xlsx(report, files, prompt):
     book = openpyxl.load_workbook(report("report.xlsx", prompt))
     assert book.sheetnames == ["Verdict", "Runs", "Layers"]
     assert (book["Verdict"]["B6"].value, book["Verdict"]["B6"].data_type) == (prompt, "s")

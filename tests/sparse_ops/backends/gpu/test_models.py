@@ -14,8 +14,8 @@ from triton_backend import Triton, needs_gpu
 from samebits.convert import export_onnx, load
 from samebits.convert.onnx import find_difference
 from samebits.convert.synthetic import SHAPES, seeded_layer, seeded_model
-from samebits.sparse_ops import BadInput, Reference, seeded, use_backend
-from samebits.verify import get_hash
+from samebits.sparse_ops import BadInput, Reference, Sampler, seeded, use_backend
+from samebits.verify import Engine, Request, get_hash
 
 pytestmark = needs_gpu
 IDS = seeded.integers((3, 45), 300, 0)
@@ -168,3 +168,13 @@ def test_compress_and_eval(cli, files):
         found[device] = json.loads(cli(*scoring, "--device", "cuda").out)
         assert found[device] == json.loads(cli(*scoring).out)
     assert found["cuda"]["mean_kl"] == pytest.approx(found["cpu"]["mean_kl"], rel=0.3)
+
+
+def test_the_engine(talker):
+    samplers = (Sampler(temperature=seed % 2, seed=seed) for seed in range(5))
+    requests = [Request("hello " * (9 + 4 * x.seed), None, 30, x, logprobs=1, receipt=True) for x in samplers]
+    on_cpu, on_gpu = (
+        [(x.logprobs, x.receipt["layers"]) for x in engine.generate_all(requests)]
+        for engine in (Engine(talker.model), Engine(talker.model, talker.draft, device="cuda", memory=2 * 10**5))
+    )
+    assert on_gpu == on_cpu
