@@ -45,6 +45,7 @@ def read_receipt(path: Path, kind: ReceiptKind) -> dict[str, Any]:
     if not kind.versions.keys() <= content.keys() and content.get("receipt_version", 1) in (1, 2):
         other = next((x for x in (CHECKPOINT, GRAPH, TRAINING) if x.versions.keys() <= content.keys()), None)
         hint = f", but of {other.subject}; replay it with `samebits {other.command} --replay`" if other else ""
+        hint = hint or "; save only what is under its key 'receipt'" * ("receipt" in content)
         raise BadInput(f"{path} is not the receipt of {kind.subject}{hint}")
     with about(path):
         read_versions(content, kind.versions)

@@ -90,7 +90,8 @@ def run_engine(args: argparse.Namespace, lead: Callable[["Engine"], None], conte
 def _printable(text: str) -> str:
     """A terminal would obey the control characters in a model's text."""
     shown = re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
-    return shown if sys.stdout.isatty() else text
+    encoding = sys.stdout.encoding or "utf-8"
+    return (shown if sys.stdout.isatty() else text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def show(pieces: Iterable["str | Reply"], before: str = "") -> "Reply":

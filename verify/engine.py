@@ -1,6 +1,5 @@
 """Text in and text out, for any number of requests at once. Each gets the bytes that it would get alone."""
 
-import copy
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -104,8 +103,6 @@ class Engine:
     def prepare(self, request: Request) -> Prepared:
         if not isinstance(request, Request):
             raise BadInput(f"a request must be a Request, not a {type(request).__name__}")
-        if request.receipt:  # which must hold what was asked, whatever the caller does with it later
-            request = copy.deepcopy(request)
         return self.language.prepare(request, self.context if request.max_new_tokens is None else self.context_limit)
 
     def submit(self, prepared: Prepared, notify: Callable[[Piece | None], Any]) -> Answer:

@@ -124,7 +124,7 @@ class Answer(Job):
         """The last of the text. A call that was cut short stays text."""
         said = self._release(self._speller.rest())
         if self._is_calling and self.style and self._matcher and (self._matcher.is_whole or self.finish):
-            names = [x["name"] for x in self.prepared.request.functions()]
+            names = [x["name"] for x in self.prepared.request.callable()[0]]
             self._calls = read_calls(self._held, self.style, names, self.tokens)
         return said if self._calls else said + self._held
 

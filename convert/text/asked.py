@@ -12,7 +12,7 @@ from .requests import Request
 from .tokens import check_unicode, open_text
 
 Asked = dict[str, Any]
-TYPES = {"prompt": str, "messages": list, "tools": list, "tool_choice": str | dict, "id": object}
+TYPES: dict[str, Any] = {"prompt": str, "messages": list, "tools": list, "tool_choice": str | dict, "id": object}
 
 
 def _asked(record: Any) -> Asked:
@@ -20,8 +20,11 @@ def _asked(record: Any) -> Asked:
     asked = {
         "prompt" if key == "text" and "prompt" not in asked else key: x for key, x in asked.items() if x is not None
     }
-    if odd := [key for key, x in asked.items() if not isinstance(x, TYPES.get(key, ()))]:
-        raise BadInput(f"its '{odd[0]}' is of the wrong type, or is not one of {', '.join(TYPES)}")
+    for key, x in asked.items():
+        if key not in TYPES:
+            raise BadInput(f"its key '{key}' is not one of text, {', '.join(TYPES)}; settings go on the command line")
+        if not isinstance(x, TYPES[key]):
+            raise BadInput(f"its '{key}' is of the wrong type")
     if not asked.keys() & {"prompt", "messages"}:
         raise BadInput("it has no prompt and no messages")
     return asked

@@ -22,7 +22,7 @@ def _text(content: Any) -> str:
     if isinstance(content, list):
         for part in content:
             if not isinstance(part, dict) or part.keys() != {"type", "text"} or part["type"] != "text":
-                raise BadInput('each part of its content must be {"type": "text", "text": …}; only text is supported')
+                raise BadInput('each part of its content must be {"type": "text", "text": …}, with no other key')
         return "".join(_text(str(x["text"]) if isinstance(x["text"], str) else None) for x in content)
     if not isinstance(content, str):
         raise BadInput("its content must be text, or a list of text parts")
@@ -46,6 +46,10 @@ def _message(given: Any) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise BadInput("it must be an object with a role and a content")
     message = {key: x for key, x in given.items() if x is not None and (x != [] or key == "content")}
+    if message.get("role") == "assistant":
+        message.pop("parsed", None)  # OpenAI's client adds it; it is the content again
+        if "content" not in message and "refusal" in message:
+            message["content"] = message.pop("refusal")
     role = "system" if message.get("role") == "developer" else message.get("role")
     if not isinstance(role, str) or role not in KEYS:
         raise BadInput(f"its role must be one of {', '.join(KEYS)}")
@@ -64,17 +68,29 @@ def check_messages(messages: Any) -> list[dict[str, Any]]:
     """With each content as one string, and without the keys that are null."""
     if not isinstance(messages, list) or not messages:
         raise BadInput("messages must be a list of at least one message")
-    checked = []
+    checked, called = [], list[Any]()
     for index, message in enumerate(messages):
         with about(f"messages[{index}]"):
-            checked.append(_message(message))
+            checked.append(message := _message(message))
+            called += [call.get("id") for call in message.get("tool_calls", ())]
+            if "tool_call_id" in message and message["tool_call_id"] not in called:
+                raise BadInput("its tool_call_id is not that of any call before it")
     return checked
+
+
+def _has_system_role(tokenizer: Any, now: datetime) -> bool:
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+    try:
+        return "Be brief." in chat_text(tokenizer, turns, True, now)
+    except BadInput:
+        return False
 
 
 def render_chat(tokenizer: Any, now: datetime, messages: list[dict[str, Any]], tools: Any) -> str:
     """Up to where the assistant answers. What the template would pass over is refused."""
     if template_style(tokenizer) is None:
-        messages, tools = in_plain_turns(messages, tools), None
+        role = "system" if not tools or _has_system_role(tokenizer, now) else "user"
+        messages, tools = in_plain_turns(messages, tools, role), None
     text, place = chat_text(tokenizer, messages, True, now, tools), 0
     for message in messages if len(messages) > 1 else ():
         if message["role"] in ("system", "user"):

@@ -10,6 +10,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from ...sparse_ops import BadInput
+from .spelling import safe_length
 
 TRUSTED_ROLES = ("system", "assistant")  # which may hold tags such as <think>, though no special token
 
@@ -41,6 +42,7 @@ class Controls:
         tags = {x.content: token for token, x in added if x.content in template and re.fullmatch(r"\S{3,}", x.content)}
         self.ids = special | tags
         self._special, self._all = _any_of(special), _any_of(self.ids)
+        self._special_texts = tuple(special)
         self._counted = {*self.ids.values()} - {tokenizer.unk_token_id}
 
     @cached_property
@@ -72,7 +74,12 @@ class Controls:
                 typed.append(found[0])
                 return f"{mark}{len(typed) - 1}x"
 
-            return _each_string(value, lambda text: pattern.sub(note, text))
+            def hide_in(text: str) -> str:
+                """What comes next might complete a token that this text ends by beginning."""
+                cut = safe_length(text := pattern.sub(note, text), self._special_texts)
+                return text[:cut] + re.sub(".", note, text[cut:], count=1)
+
+            return _each_string(value, hide_in)
 
         def restore(text: str) -> str:
             return re.sub(rf"{mark}(\d+)x", lambda found: typed[int(found[1])], text)

@@ -1,6 +1,7 @@
 """JSON schemas and tool calls as masks over the vocabulary, through llguidance."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -14,12 +15,44 @@ from .tools import Style
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+# Left to itself, it would spell forced text as the tokenizer does, control tokens included.
+OPTIONS = '%llguidance {"no_forcing": true}'
+EXACT = 2**53 - 1  # llguidance holds numbers as doubles
+LOWER, UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
+
+
+def _enforceable(value: Any, strict: bool, key: str = "", is_data: bool = False) -> Any:
+    """Refuses what llguidance would take and then not keep to. Bounds such as int64's are drawn in."""
+    if key in ("default", "examples") and not is_data and not isinstance(value, dict):
+        return value
+    if isinstance(value, list):
+        return [_enforceable(x, strict, "", is_data) for x in value]
+    if isinstance(value, dict):
+        least = value.get("minProperties")
+        if strict and type(least) is int and least > max(1, len(value.get("required") or ())):
+            raise BadInput("the schema's minProperties cannot be enforced, since a key could repeat; use required")
+        return {name: _enforceable(x, strict, name, is_data or name in ("const", "enum")) for name, x in value.items()}
+    if type(value) in (int, float) and abs(value) > EXACT:
+        if is_data or key not in (LOWER if value < 0 else UPPER):
+            raise BadInput(f"the schema's number {value} is past 2^53, so it cannot be enforced; make it a string")
+        return EXACT if value > 0 else -EXACT
+    return value
+
+
 def _json(schema: dict[str, Any], strict: bool = True) -> str:
     """Unless it is `strict`, keywords that cannot be enforced are only for the model to read."""
     if "x-guidance" in schema:
         raise BadInput("a schema may not have the key x-guidance")
+    if wrapper := schema.keys() & {"schema", "json_schema"}:
+        raise BadInput(f"the schema is wrapped in another object; give what is under '{min(wrapper)}'")
     options = LAYOUT if strict else LAYOUT | {"lenient": True, "coerce_one_of": True}
-    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+    return f"%json {json.dumps(_enforceable(schema, strict) | {'x-guidance': options})}"
+
+
+def _cause(error: str) -> str:
+    """Without the place in our grammar, and the advice on options that are not the caller's."""
+    cause = re.sub(r"^at \d+\(\d+\): |<non-verbose/>", "", re.split(r"\n *\d+ \||Enable '", error)[0])
+    return "nothing can satisfy it" if "NoExtension" in cause else " ".join(cause.split())[:300]
 
 
 class Matcher:
@@ -33,7 +66,7 @@ class Matcher:
 
     def _check(self) -> None:
         if self._inner.is_error():
-            raise BadInput(f"the schema cannot be followed: {' '.join(self._inner.get_error().split())[:300]}")
+            raise BadInput(f"the schema cannot be followed: {_cause(self._inner.get_error())}")
 
     def allowed(self) -> np.ndarray:
         mask = np.frombuffer(self._inner.compute_logit_bias(), np.uint8)[: self._size] != 0
@@ -100,6 +133,8 @@ class Grammars:
         starts = ["answer"] * (schema is not None) + ["calls"] * bool(functions)
         rules = [f"start: {' | '.join(starts)}", *([] if schema is None else [f"answer: {_json(schema)}"])]
         rules += self._calls(functions, style, parallel) if functions else []
-        inner = LLMatcher(self.tokens, "\n".join(rules), log_level=0, limits=LLParserLimits(verbose_errors=False))
+        inner = LLMatcher(
+            self.tokens, "\n".join([OPTIONS, *rules]), log_level=0, limits=LLParserLimits(verbose_errors=False)
+        )
         (matcher := Matcher(inner, self.size)).allowed()  # which refuses what is wrong with it
         return matcher

@@ -1,5 +1,6 @@
 """What is asked of a model, and the token ids and grammar that it comes to."""
 
+import copy
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,10 @@ from .tokens import DATE_FORMAT, check_unicode, reads_date, token_ids
 from .tools import TAGGED, Style, check_tools, template_style
 
 MOST_STOPS, STOP_LENGTH, MOST_LOGPROBS = 16, 256, 20
+
+
+def _named(name: str) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name}}
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class Request:
     def __post_init__(self) -> None:
         if (self.prompt is None) == (self.messages is None):
             raise BadInput("a request takes either a prompt or messages")
+        if isinstance(self.prompt, bytes) or not isinstance(self.date, str | None):
+            raise BadInput("a prompt must be a string or token ids, and a date a string")
         if self.max_new_tokens is not None and (type(self.max_new_tokens) is not int or self.max_new_tokens < 0):
             raise BadInput(f"max_new_tokens is {self.max_new_tokens!r}; it must be a whole number, 0 or more")
         if self.receipt and self.max_new_tokens == 0:
@@ -60,20 +67,33 @@ class Request:
             raise
         except (TypeError, ValueError, RecursionError) as error:
             raise BadInput(f"messages, tools and a schema must be plain JSON: {error}") from error
+        for name in ("prompt", "messages", "stop", "schema", "tools", "tool_choice"):  # the caller's may change
+            value = getattr(self, name)
+            object.__setattr__(self, name, value.tolist() if hasattr(value, "tolist") else copy.deepcopy(value))
 
     @property
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else list(self.stop)
 
-    def functions(self) -> list[dict[str, Any]]:
-        """Those that may be called."""
-        known, choice = {} if self.tools is None else check_tools(self.tools), self.tool_choice
-        if choice in ("none", "auto") or (known and choice == "required"):
-            return [] if choice == "none" else list(known.values())
-        for name, function in known.items():
-            if choice == {"type": "function", "function": {"name": name}}:
-                return [function]
-        raise BadInput("tool_choice must be none or auto; or, with tools, required or the choice of one of them")
+    def callable(self) -> tuple[list[dict[str, Any]], bool]:
+        """The functions that may be called, and whether one must be."""
+        known = {} if self.tools is None else check_tools(self.tools)
+        named: Any = [_named(name) for name in known]
+        match self.tool_choice:
+            case "none":
+                return [], False
+            case "auto" | "required" as mode:
+                chosen = named
+            case {
+                "type": "allowed_tools",
+                "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(chosen)},
+            }:
+                pass
+            case one:
+                mode, chosen = "required", [one]
+        if any(x not in named for x in chosen) or (mode == "required" and not chosen):
+            raise BadInput("tool_choice must be none or auto; or, with tools, required or a choice among them")
+        return [function for name, function in known.items() if _named(name) in chosen], mode == "required"
 
 
 @dataclass(frozen=True)
@@ -139,7 +159,7 @@ class Language:
     def prepare(self, request: Request, context: int) -> Prepared:
         """All that can be refused is refused here. The `context` is for the prompt and the new tokens."""
         request.sampler.check_vocabulary(self.size)
-        functions, must_call = request.functions(), request.tool_choice not in ("auto", "none")
+        functions, must_call = request.callable()
         if must_call and request.schema is not None:
             raise BadInput("a schema has no use where tool_choice demands a call")
         text, ids, date = self._prompt(request, context)
@@ -152,7 +172,7 @@ class Language:
         if (limit := room if request.max_new_tokens is None else request.max_new_tokens) > room:
             raise BadInput(f"a prompt of {len(ids)} tokens and {limit} new ones pass the context limit of {context}")
         style = (template_style(self.tokenizer) or TAGGED) if functions else None
-        parallel = request.parallel_tool_calls and not isinstance(request.tool_choice, dict)
+        parallel = request.parallel_tool_calls and request.tool_choice not in [_named(x["name"]) for x in functions]
         match = partial(self.grammars.matcher, request.schema, functions, style or TAGGED, parallel)
         matcher = match() if functions or request.schema is not None else None
         return Prepared(request, ids, text, date, limit, style, matcher, not must_call and request.schema is None)

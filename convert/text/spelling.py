@@ -43,5 +43,6 @@ def first_mark(text: str, marks: Sequence[str]) -> tuple[int, str] | None:
 
 def safe_length(text: str, marks: Sequence[str]) -> int:
     """Of the text's start, in which none of the marks can be beginning."""
-    first = max(0, len(text) - max(map(len, marks), default=0))
-    return next((i for i in range(first, len(text)) if any(x.startswith(text[i:]) for x in marks)), len(text))
+    starts, first = {mark[0] for mark in marks}, max(0, len(text) - max(map(len, marks), default=0))
+    places = (i for i in range(first, len(text)) if text[i] in starts)
+    return next((i for i in places if any(mark.startswith(text[i:]) for mark in marks)), len(text))

@@ -70,8 +70,10 @@ def check_tools(tools: Any) -> dict[str, dict[str, Any]]:
     return functions
 
 
-def in_plain_turns(messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None) -> list[dict[str, Any]]:
-    """The same chat for a template that knows no tools. They are described and called in the `TAGGED` style."""
+def in_plain_turns(
+    messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, role: str
+) -> list[dict[str, Any]]:
+    """The same chat for a template that knows no tools. `role` describes them first, and calls are `TAGGED`."""
     turns: list[dict[str, Any]] = []
     for before, message in zip([{}, *messages], messages, strict=False):
         if message["role"] == "tool":
@@ -84,8 +86,8 @@ def in_plain_turns(messages: list[dict[str, Any]], tools: list[dict[str, Any]] |
         turns.append(message)
     if tools:
         told = INSTRUCTIONS.format("\n".join(json.dumps(x["function"], ensure_ascii=False) for x in tools))
-        own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
-        turns.insert(0, {"role": "system", "content": "\n\n".join([*own, told])})
+        own = [turns.pop(0)["content"]] if turns[0]["role"] == role else []
+        turns.insert(0, {"role": role, "content": "\n\n".join([*own, told] if role == "system" else [told, *own])})
     return turns
 
 

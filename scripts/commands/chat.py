@@ -13,6 +13,8 @@ from samebits.scripts.cli import option, positive
 if TYPE_CHECKING:
     from samebits.verify.engine import Engine
 
+HELP = "/reset forgets the conversation, /exit or Ctrl-D ends it, and a last \\ continues a line"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(parser, "system", metavar="TEXT", help="the system prompt")
@@ -29,7 +31,14 @@ def _turns() -> Iterator[str]:
     lines: list[str] = []
     with suppress(EOFError):
         while True:
-            lines.append(input((". " if lines else "> ") * is_typed).removeprefix("\ufeff").removesuffix("\r"))
+            try:
+                lines.append(input((". " if lines else "> ") * is_typed).removeprefix("\ufeff").removesuffix("\r"))
+            except KeyboardInterrupt:
+                if not is_typed:
+                    raise
+                lines = []
+                print(f"\n[{HELP}]", file=sys.stderr)
+                continue
             if not lines[-1].endswith("\\"):
                 yield "\n".join([*(line[:-1] for line in lines[:-1]), lines[-1]])
                 lines = []
@@ -39,19 +48,23 @@ def _turns() -> Iterator[str]:
 
 def _talk(args: argparse.Namespace, request: Any, engine: "Engine") -> None:
     from samebits.sparse_ops import BadInput
+    from samebits.sparse_ops.errors import about
 
     start = [] if args.system is None else [{"role": "system", "content": args.system}]
     engine.prepare(request(messages=[*start, {"role": "user", "content": "Hello"}]))  # refuses before anyone types
     messages = start
-    for turn in filter(str.strip, _turns()):
+    for number, turn in enumerate(filter(str.strip, _turns()), 1):
         if turn.strip() == "/exit":
             return
+        if turn.strip() == "/help":
+            print(f"[{HELP}]", file=sys.stderr)
+            continue
         if turn.strip() == "/reset":
             messages = start
             continue
         asked = [*messages, {"role": "user", "content": turn}]
         try:
-            with closing(engine.stream(request(messages=asked))) as pieces:
+            with about(f"turn {number}"), closing(engine.stream(request(messages=asked))) as pieces:
                 messages = [*asked, {"role": "assistant", "content": show(pieces).text}]
         except (BadInput, KeyboardInterrupt) as error:
             if not sys.stdin.isatty():

@@ -74,6 +74,9 @@ class Sampler:
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, np.generic):  # which a receipt could not hold
+                object.__setattr__(self, name, value.item())
         if self.temperature != 0 and not 1e-6 <= self.temperature <= 1e6:
             raise BadInput(f"the temperature is {self.temperature}; it must be 0, or between 1e-6 and 1e6")
         if type(self.top_k) is not int or self.top_k < 0:

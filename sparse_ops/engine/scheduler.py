@@ -55,7 +55,9 @@ class Scheduler:
         models = [model] if draft is None else [model, draft]
         self.page_bytes = sum(x.new_cache().page_bytes for x in models)
         if (budget := (MEMORY if memory is None else memory) // self.page_bytes) < 1:
-            raise BadInput(f"{memory} bytes of cache cannot hold one page of {PAGE} tokens, at {self.page_bytes}")
+            raise BadInput(
+                f"the cache's memory is {memory} bytes, but one page of {PAGE} tokens takes {self.page_bytes}"
+            )
         if batch < 1:
             raise BadInput(f"the batch is {batch}; it must be 1 or more")
         self._pools = [Pool(x, budget, memory is not None, prefix_cache) for x in models]

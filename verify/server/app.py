@@ -27,6 +27,7 @@ from .metrics import Metrics
 
 BODY_BYTES, BODY_SECONDS = 2 * 2**20, 30
 QUEUE = 256
+ROUTES = "this server has GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
 
 
 async def _read(request: Request) -> bytes:
@@ -95,7 +96,7 @@ class Service:
 
         refusing(Refusal, lambda error: error)
         refusing(BadInput, lambda error: Refusal(400, str(error)))
-        refusing(HTTPException, lambda error: Refusal(error.status_code, error.detail))
+        refusing(HTTPException, lambda error: Refusal(error.status_code, f"{error.detail}; {ROUTES}"))
         refusing(Exception, lambda _: Refusal(500, "a fault in samebits; the server's log has it"))
         return app
 

@@ -54,8 +54,8 @@ class Body(_Strict):
     max_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = 1.0
-    top_k: int = 0
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
@@ -92,8 +92,6 @@ class Body(_Strict):
         drawn = secrets.randbits(SEED_BITS) if self.temperature else 0
         names = (
             "temperature",
-            "top_p",
-            "top_k",
             "min_p",
             "repetition_penalty",
             "presence_penalty",
@@ -101,6 +99,8 @@ class Body(_Strict):
         )
         sampler = Sampler(
             seed=drawn if self.seed is None else self.seed,
+            top_p=self.top_p or 1.0,
+            top_k=max(self.top_k, 0) if self.top_p else 1,  # other servers spell "all" as -1
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             **{name: getattr(self, name) for name in names},
         )

@@ -25,7 +25,9 @@ class Guard:
         if not self.is_local and not keys:
             raise BadInput(f"other machines can reach {address}, so it needs --api_key or SAMEBITS_API_KEY")
         if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
-            raise BadInput("an API key must be printable ASCII, with no spaces, and not empty")
+            raise BadInput(
+                "each key of --api_key and SAMEBITS_API_KEY must be printable ASCII, with no spaces, and not empty"
+            )
         self._keys, self._hosts = {*map(_digest, keys)}, {"localhost", *map(str.lower, hosts)}
 
     def _knows(self, header: str) -> bool:

@@ -158,7 +158,9 @@ def test_what_is_no_call_stays_text():
 
 def test_a_named_choice_and_the_history_of_calls():
     (call,) = scripted(PLAIN, f"<tool_call>{NOW}", tools=TOOLS, tool_choice=TOOLS[1]).tool_calls
-    turns = [{"role": "assistant", "content": None, "tool_calls": [call], "refusal": None, "annotations": []}]
+    turns = [
+        {"role": "assistant", "content": None, "tool_calls": [call], "refusal": None, "annotations": [], "parsed": {}}
+    ]
     turns += [{"role": "tool", "tool_call_id": call["id"], "content": x} for x in ("noon", "late")]
     text = PLAIN.prepare(Request(messages=HELLO + turns, tools=TOOLS), 4000).text
     assert (
@@ -172,7 +174,7 @@ def test_a_named_choice_and_the_history_of_calls():
     [
         ({"messages": []}, "at least one"),
         ({"messages": [{"role": "king", "content": ""}]}, r"messages\[0\]: its role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "each part"),
         ({"messages": [{"role": "user", "content": "a", "name": "b"}]}, "no place for a message's name"),
         ({"messages": [{"role": "user", "content": "a", "mood": "b"}]}, "mood"),
         ({"messages": [{"role": "user", "content": "a" * 10**5}]}, "cannot fit"),
@@ -184,6 +186,12 @@ def test_a_named_choice_and_the_history_of_calls():
         ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"schema": {"$ref": "other.json"}}, "schema"),
         ({"schema": {"const": float("nan")}}, "plain JSON"),
+        ({"schema": {"enum": [2**53 + 1]}}, r"past 2\^53"),
+        ({"schema": {"type": "integer", "minimum": 2**53 + 1}}, r"past 2\^53"),
+        ({"schema": {"type": "object", "minProperties": 2}}, "minProperties"),
+        ({"schema": {"name": "city", "schema": CITY}}, "wrapped"),
+        ({"schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, r"^[^|']*oneOf[^|']*$"),
+        ({"messages": [{"role": "tool", "content": "a", "tool_call_id": "b"}]}, "any call before it"),
         ({"tools": TOOLS * 2}, "name of its own"),
         ({"tools": [{"type": "web_search"}]}, r"tools\[0\]"),
         ({"tool_choice": "required"}, "tool_choice"),
@@ -199,3 +207,33 @@ def test_a_message_that_the_template_drops_is_refused():
     speech = language(byte_tokenizer("{{ messages[-1].content }}"))
     with pytest.raises(BadInput, match="leaves out a message of the role system"):
         speech.prepare(Request(messages=[{"role": "system", "content": "be brief"}, *HELLO]), 99)
+
+
+@pytest.mark.parametrize("value", ["<|end|>", "a<|start|>b", -(2**53) + 1])
+def test_a_schema_can_spell_a_control_token_and_take_wide_bounds(value):
+    schema = {"const": value} if isinstance(value, str) else {"type": "integer", "minimum": -(2**63), "maximum": 2**63}
+    bytewise = [token for character in json.dumps(value) for token in PLAIN.tokenizer(character).input_ids]
+    assert json.loads(scripted(PLAIN, bytewise, schema=schema).text) == value
+
+
+def test_only_the_allowed_tools_are_called():
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [TOOLS[1]]}}
+    reply = scripted(PLAIN, f"so <tool_call>{CALL}</tool_call>", tools=TOOLS, tool_choice=choice)
+    assert (reply.text, {x["function"]["name"] for x in reply.tool_calls}) == ("so ", {"now"})
+
+
+def test_tools_without_a_system_role():
+    speech = language(byte_tokenizer("{{ raise_exception('no') if messages[0].role == 'system' }}" + CHAT_ML))
+    text = speech.prepare(Request(messages=HELLO, tools=TOOLS), 4000).text
+    assert (text.startswith("<|start|>user\nYou can call"), text.count("<|start|>"), "hello" in text) == (True, 2, True)
+
+
+def test_two_messages_cannot_make_a_control_token():
+    speech = language(byte_tokenizer("{% for x in messages %}{{ x.content }}{% endfor %}"))
+    assert 2 not in speech.prepare(Request(messages=[{"role": "user", "content": x} for x in ("<|en", "d|>")]), 99).ids
+
+
+def test_a_request_keeps_what_it_was_given():
+    request = Request(messages=(messages := [{"role": "user", "content": "a"}]))
+    messages[0]["content"] = "b"
+    assert (request.messages[0]["content"], Request(torch.tensor([3, 4])).prompt) == ("a", [3, 4])

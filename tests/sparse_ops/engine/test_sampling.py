@@ -100,8 +100,10 @@ def test_log_probabilities():
 def test_in_transformers_generate(talker):
     sampler, model = Sampler(temperature=0.9, seed=4, repetition_penalty=1.5, frequency_penalty=1), load(talker.model)
     ids, mask = torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]]), torch.tensor([[0, 0, 1, 1], [1, 1, 1, 1]])
-    options = {"attention_mask": mask, "max_new_tokens": 12, "logits_processor": [SamplerProcessor(sampler, mask)]}
+    options = {"attention_mask": mask, "max_new_tokens": 12, "logits_processor": [SamplerProcessor(sampler, ids, mask)]}
     expected = [Engine(talker.model).generate(Request(x, None, 12, sampler)).tokens for x in ([5, 6], [7, 8, 9, 10])]
     assert [model.generate(ids, do_sample=x, **options)[:, 4:].tolist() for x in (False, True)] == [expected] * 2
     with pytest.raises(BadInput, match="beams"):
         model.generate(ids, num_beams=2, **options)
+    with pytest.raises(BadInput, match="other prompts"):
+        model.generate(ids + 1, **options)
