@@ -1,11 +1,12 @@
-"""Times any OpenAI-style chat server: one client, greedy and sampled, and then eight at once.
+"""Times OpenAI-style chat servers: one client, greedy and sampled, and then eight at once.
 
-python examples/time_server.py http://127.0.0.1:8000/v1
+python examples/time_server.py http://127.0.0.1:8000/v1 http://127.0.0.1:8080/v1
 """
 
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from openai import OpenAI
 
@@ -22,31 +23,34 @@ QUESTIONS = (
 TOKENS = 128
 
 
-def tokens_per_second(client: OpenAI, clients: int, temperature: float) -> float:
-    """All the new tokens over all the time, the prompts' included."""
-    model = client.models.list().data[0].id
+def ask(server: OpenAI, model: str, temperature: float, question: str) -> int:
+    chunks = server.chat.completions.create(
+        model=model,
+        messages=[{"role": "user", "content": question}],
+        max_tokens=TOKENS,
+        temperature=temperature,
+        seed=1,
+        stream=True,
+        stream_options={"include_usage": True},
+    )
+    return sum(chunk.usage.completion_tokens for chunk in chunks if chunk.usage)
 
-    def ask(question: str) -> int:
-        chunks = client.chat.completions.create(
-            model=model,
-            messages=[{"role": "user", "content": question}],
-            max_tokens=TOKENS,
-            temperature=temperature,
-            seed=1,
-            stream=True,
-            stream_options={"include_usage": True},
-        )
-        return sum(chunk.usage.completion_tokens for chunk in chunks if chunk.usage)
 
-    start = time.perf_counter()
-    with ThreadPoolExecutor(clients) as threads:
-        # Each of several clients asks twice, so that the batch stays full for most of the time.
-        made = sum(threads.map(ask, QUESTIONS * (1 if clients == 1 else 2)))
-    return made / (time.perf_counter() - start)
+def rates(servers: list[OpenAI], temperature: float, turns: list[tuple[str, ...]]) -> list[float]:
+    """New tokens over all the time, the prompts' included. Servers take turns, so that noise falls on all alike."""
+    made, seconds = [0] * len(servers), [0.0] * len(servers)
+    for questions in turns:
+        for index, server in enumerate(servers):
+            one = partial(ask, server, server.models.list().data[0].id, temperature)
+            start = time.perf_counter()
+            with ThreadPoolExecutor(len(questions)) as clients:
+                made[index] += sum(clients.map(one, questions))
+            seconds[index] += time.perf_counter() - start
+    return [tokens / time for tokens, time in zip(made, seconds, strict=True)]
 
 
 if __name__ == "__main__":
-    with OpenAI(base_url=sys.argv[1], api_key="none") as server:
-        for clients, temperature in ((1, 0.0), (1, 0.7), (8, 0.0)):
-            rate = tokens_per_second(server, clients, temperature)
-            print(f"{clients} at once, temperature {temperature}: {rate:.1f} tokens/s", flush=True)
+    servers, alone = [OpenAI(base_url=url, api_key="none") for url in sys.argv[1:]], [(x,) for x in QUESTIONS]
+    works = {"greedy": (0.0, alone), "temperature 0.7": (0.7, alone), "eight clients": (0.0, [QUESTIONS] * 2)}
+    for name, work in works.items():
+        print(f"{name}:", *(f"{rate:.1f}" for rate in rates(servers, *work)), "tokens/s", flush=True)

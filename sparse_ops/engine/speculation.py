@@ -23,6 +23,8 @@ MATCHES = (12, 8, 5, 3, 2)  # lengths of the text's end that are looked for earl
 GRADES = 5  # of the draft's confidence
 CATCH_UP = 512  # tokens in one step of the draft
 TRIALS = 0.015  # the share of the time that goes on trying a draft that has not paid
+WEIGHTS = 6  # to read a model's weights is taken to cost as much as to multiply so many tokens
+CAUTION = 1.25  # so that a guess that would only break even, as in a full batch, is not made
 MEMORY = 40  # steps, over which averages are taken
 
 
@@ -58,15 +60,15 @@ class Costs:
             values = fed, seconds, fed * fed, fed * seconds, made, seconds + drafting
             self._means = [mean + (x - mean) * share for mean, x in zip(self._means, values, strict=True)]
 
-    def note_draft(self, seconds: float) -> None:
-        self._drafts.append(seconds)
+    def note_draft(self, fed: int, seconds: float) -> None:
+        self._drafts.append(seconds / (fed + WEIGHTS))
 
     def now(self) -> tuple[float, float, float]:
-        """What a right guess saves, what one more token adds to a step, and a step of the draft."""
+        """What a right guess saves, what one more token adds to a step, and to a step of the draft."""
         fed, seconds, squares, products, made, total = self._means
-        # A line through the steps' times. Where all were alike, a token is taken to cost a seventh of the weights.
-        slope = (products - fed * seconds + 0.2 * seconds / (fed + 6)) / (squares - fed * fed + 0.2)
-        return total / (made or 1), max(slope, seconds / (fed + 30)), statistics.median_low(self._drafts)
+        # A line through the steps' times, or `WEIGHTS` where all were alike.
+        slope = (products - fed * seconds + 0.2 * seconds / (fed + WEIGHTS)) / (squares - fed * fed + 0.2)
+        return total / (made or 1), CAUTION * max(slope, seconds / (fed + 30)), statistics.median_low(self._drafts)
 
 
 @dataclass
@@ -138,7 +140,7 @@ class Speculator:
             if is_ready:
                 self._notes[job].drafted.append(self._draft_guess(job, logits[0], self._notes[job].drafted))
         if CATCH_UP - room <= len(jobs) * (MOST + 1):
-            self.costs.note_draft(time.perf_counter() - start)
+            self.costs.note_draft(CATCH_UP - room, time.perf_counter() - start)
         return [job for job, is_ready in zip(jobs, ready, strict=True) if is_ready]
 
     def _draft(self, draft: Pool, jobs: list[Job], gain: float, price: float, fare: float) -> None:
@@ -149,7 +151,7 @@ class Speculator:
             return chance * gain - price if len(guesses) < self._room(job) else 0
 
         going, first = jobs, True
-        while sum(map(profit, going := [job for job in going if profit(job) > 0])) > fare:
+        while sum(map(profit, going := [job for job in going if profit(job) > 0])) > fare * (len(going) + WEIGHTS):
             going, first = self._draft_step(draft, going), False
         if first and jobs and self._credit > 0:
             start = time.perf_counter()
