@@ -114,5 +114,5 @@ template <int16_t STRIDE> struct ColumnLister;
 // Each lane gains four products of signed bytes. The weights come with BYTE_BIAS added.
 INLINE Ints dot(Ints sums, Bytes weights, Bytes x);
 template <int SIZE> INLINE Bytes repeated(const uint8_t* bytes);  // SIZE of them, which are fewer than a vector's
-template <int BITS> INLINE Bytes look_up(const int8_t* table, Bytes codes);  // by the low BITS of each code
+template <int BITS> INLINE Bytes look_up(const int8_t* table, Bytes codes);  // by each code's low BITS, up to LOOK_UP_BITS
 INLINE Bytes low_bytes(const Ints (&four)[4]);                    // of integers that fit a byte

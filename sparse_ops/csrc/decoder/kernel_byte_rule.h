@@ -68,6 +68,17 @@ template <int P> INLINE Longs plane(const uint8_t* bytes, int first) {
     else return Longs(repeated<SIZE>(bytes)) >> (counting<Longs, BYTES / 8>() * 8 + first) / SIZE * P;
 }
 
+// Where a shuffle takes only 16 levels, each of the HIGH further bits chooses between two halves of the table.
+template <int HIGH> INLINE Bytes look_up_halves(const int8_t* table, Bytes low, Longs high) {
+    typedef int8_t SignedBytes __attribute__((vector_size(BYTES)));
+    if constexpr (HIGH == 0) return look_up<4>(table, low);
+    else {
+        const Bytes first = look_up_halves<HIGH - 1>(table, low, high);
+        const Bytes second = look_up_halves<HIGH - 1>(table + (8 << HIGH), low, high);
+        return SignedBytes(high << (8 - HIGH)) < 0 ? second : first;
+    }
+}
+
 template <int BITS_> struct ByteRow {
     static constexpr int BITS = BITS_, RUN_BYTES = 8 * BITS;
 
@@ -85,12 +96,15 @@ template <int BITS_> struct ByteRow {
         if constexpr (BITS == 8) return load<Bytes>(bytes + first);
         else {
             constexpr int LOW = BITS < 4 ? 2 : 4;
+            const int8_t* table = levels + size_t(tables[run]) * WORD;
             Longs codes = plane<LOW>(bytes, first);
             if constexpr (BITS > LOW) {
+                const Longs high = plane<BITS - LOW>(bytes + 8 * LOW, first);
+                if constexpr (BITS > LOOK_UP_BITS) return look_up_halves<BITS - LOW>(table, Bytes(codes), high);
                 constexpr uint64_t MASK = ((1 << LOW) - 1) * 0x0101010101010101;
-                codes = (codes & MASK) | (plane<BITS - LOW>(bytes + 8 * LOW, first) << LOW & ~MASK);
+                codes = (codes & MASK) | (high << LOW & ~MASK);
             }
-            return look_up<BITS>(levels + size_t(tables[run]) * WORD, Bytes(codes));
+            return look_up<lesser(BITS, LOOK_UP_BITS)>(table, Bytes(codes));
         }
     }
 

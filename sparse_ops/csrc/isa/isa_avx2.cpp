@@ -13,7 +13,7 @@ constexpr char NAME[] = "avx2";
 constexpr int LANES = 8, ROW_TOKENS = 3, TILE_VECTORS = 4, DENSE_TILE_ROWS = 2, SPARSE_SUMS = 8, ATTENTION_SUMS = 8;
 constexpr int DOUBLE_ROW_VECTORS = 1;  // a tile of doubles holds its sums in 12 registers
 constexpr float TILE_OVERHEAD = 4, TILE_SLOPE = 20;
-constexpr int BYTE_BIAS = 0, BYTE_ROW_TOKENS = 2, PANEL_VECTORS = 4, PANEL_TOKENS = 2, PANELS_FROM = 7;
+constexpr int BYTE_BIAS = 0, LOOK_UP_BITS = 4, BYTE_ROW_TOKENS = 2, PANEL_VECTORS = 4, PANEL_TOKENS = 2, PANELS_FROM = 7;
 
 template <class Value> constexpr int EXPANDED = WORD;
 
@@ -71,14 +71,8 @@ template <int SIZE> INLINE Bytes repeated(const uint8_t* bytes) {
     else return Bytes(Longs{} + load<uint64_t>(bytes));
 }
 
-// A shuffle takes 16 levels, and each further bit chooses between two halves of the table.
 template <int BITS> INLINE Bytes look_up(const int8_t* table, Bytes codes) {
-    if constexpr (BITS <= 4)
-        return Bytes(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(codes & 15)));
-    else
-        return Bytes(_mm256_blendv_epi8(__m256i(look_up<BITS - 1>(table, codes)),
-                                        __m256i(look_up<BITS - 1>(table + (1 << (BITS - 1)), codes)),
-                                        __m256i(Longs(codes) << (8 - BITS))));
+    return Bytes(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(codes & 15)));
 }
 
 INLINE Bytes low_bytes(const Ints (&four)[4]) {
