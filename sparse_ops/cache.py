@@ -6,6 +6,7 @@ import mmap
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
@@ -31,9 +32,12 @@ def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | st
     if (size := math.prod(shape) * dtype.itemsize) < 2**24 or torch.device(device).type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
     try:
-        return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=dtype).view(shape)
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
         raise BadInput(f"this machine has no room for a cache of {size / 1e9:,.0f} GB") from error
+    with suppress(AttributeError, OSError):  # one token touches every head's part, which would bring all of it in
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 @dataclass(eq=False)

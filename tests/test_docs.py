@@ -44,7 +44,9 @@ def folder(files, monkeypatch):
 
 def run_line(line, cli, only_options):
     words = shlex.split(re.sub(r"^torchrun .*scripts\.main", "samebits", line), comments=True)
-    if words[0] == "python":
+    if words[0] == "python" and only_options:
+        assert (ROOT / words[1]).exists()
+    elif words[0] == "python":
         assert runpy.run_path(ROOT / words[1])["main"](words[2:]) == 0
     elif words[0] != "samebits":
         assert (ROOT / words[0]).exists() or f"\n{words[1]}:" in (ROOT / "Makefile").read_text()

@@ -30,9 +30,9 @@ class Pool:
     """The caller keeps its tracks' pages within `budget`. Those that only await reuse make way for them."""
 
     def __init__(self, model: Model, budget: int, fixed: bool, shares: bool) -> None:
-        """A `fixed` pool has all its pages from the start; another grows, by copying."""
+        """A `fixed` pool has all its pages from the start. So has any on a CPU, where they cost nothing until used."""
         self.model, self.budget, self.shares = model, budget, shares
-        self.cache = model.new_cache(budget if fixed else 0)
+        self.cache = model.new_cache(budget if fixed or model.device.type == "cpu" else 0)
         self._prefixes: OrderedDict[bytes, int] = OrderedDict()  # the longest unused comes first
 
     def clear(self) -> None:

@@ -40,7 +40,7 @@ def _pages(job: Job) -> int:
 class Scheduler:
     """Any thread may `submit`, but only one at a time may do anything else.
 
-    Without `memory`, the cache grows as it is needed: to `MEMORY` bytes, or to what a single job takes.
+    Without `memory`, the budget is `MEMORY` bytes, or what a single job takes if that is more.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """GGUF files for llama.cpp to run as a peer. They have no tokenizer, since it is given token ids."""
 
 import ctypes
+import logging
 from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
@@ -134,7 +135,7 @@ def quantise(source: Path, target: Path, kind: str, squares: Mapping[str, Tensor
         )
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype, options.nthread, options.imatrix = file_type(kind), torch.get_num_threads(), entries
-    llama_cpp._logger.set_verbose(False)
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)  # or it warns of each tensor of an odd width
     if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)):
         raise BadInput(f"llama.cpp could not quantise this model to {kind}")
 

@@ -125,3 +125,10 @@ def test_one_failure_stays_its_own_and_a_fault_closes_all(models, monkeypatch):
         scheduler.run(*(jobs := [Watched([1], 5, Sampler()) for _ in range(40)]))
     assert {type(error) for job in jobs for error in job.closed} == {ZeroDivisionError}
     assert (scheduler.is_busy, scheduler.pool.cache.pages_in_use) == (False, 0)
+
+
+def test_without_a_stated_memory_one_job_may_pass_the_budget(models, monkeypatch):
+    monkeypatch.setattr("samebits.sparse_ops.engine.scheduler.MEMORY", 2 * models[0].new_cache().store.page_bytes)
+    Scheduler(models[0].for_engine()).run(*(jobs := [Watched([x] * 90, 60, Sampler()) for x in (3, 4)]))
+    for job in jobs:
+        assert_same(torch.stack(job.rows), models[0].logits(torch.tensor([job.tokens]))[0, 89:-1])
