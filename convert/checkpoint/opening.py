@@ -20,6 +20,7 @@ from .assemble import assemble, take_matrix
 from .shares import module_digests, read_share
 
 FILES = [*hub.SMALL_FILES, storage.SHARDS]
+SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 
 
 def find_checkpoint(name: str | Path) -> Path:
@@ -50,6 +51,9 @@ def _describe(folder: Path) -> tuple[Any, list[int]]:
     settings, generation = storage.read_settings(hub.resolve(folder, [])), folder / "generation_config.json"
     with about(folder):
         layout.check_kind(settings)
+        if odd := [key for key in SIZES if type(settings.get(key)) is not int]:
+            raise Damaged(f"its config.json has no whole number for {odd[0]}")
+        layout.check_sizes(settings)
         try:
             config = layout.checked(SimpleNamespace(**settings))
         except (AttributeError, TypeError) as error:

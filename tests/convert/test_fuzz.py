@@ -22,7 +22,8 @@ from samebits.convert.sources import open_source
 from samebits.convert.sources.factor_files import read_factors
 from samebits.convert.sources.factors import with_factors
 from samebits.sparse_ops import BadInput, SparsifiedLinear
-from samebits.verify.receipts.kinds import Receipt
+from samebits.verify import Engine, Request
+from samebits.verify.receipts.replay import read_any_receipt
 
 ROUNDS = int(os.environ.get("SAMEBITS_FUZZ", 25))
 ODD_VALUES = [None, True, -1, 0, 3, 2**40, 10**400, 0.5, float("nan"), "", "x", [], [1], {}, {"x": 1}]
@@ -67,6 +68,8 @@ def damage(path, draw):
 
 
 def open_checkpoint(files):
+    with contextlib.suppress(BadInput):
+        Engine(files.checkpoint).generate(Request([1, 2], max_new_tokens=2))
     load(files.checkpoint)(torch.tensor([[1, 2]]))
     stream_model(files.checkpoint).lm_head.to_dense()
     recorded(files.checkpoint, "errors")
@@ -96,7 +99,7 @@ READERS = {
     "checkpoint/samebits-00001.safetensors": open_checkpoint,
     "model.ours": lambda f: load(f.root / "model.ours"),
     "layer.ours": lambda f: load(f.root / "layer.ours"),
-    "receipt.json": lambda f: Receipt.read(f.root / "receipt.json"),
+    "receipt.json": lambda f: read_any_receipt(f.root / "receipt.json"),
 }
 
 

@@ -12,7 +12,7 @@ from huggingface_hub.errors import GatedRepoError
 from published import compressed_layer, pickled, whole_model
 from safetensors.torch import load_file, save_file
 
-from samebits.convert import convert, hub, load
+from samebits.convert import convert, load
 from samebits.convert.sources import weights
 from samebits.sparse_ops import BadInput
 from samebits.verify import get_hash
@@ -174,7 +174,7 @@ def test_both_spellings_of_a_rope_scaling(files):
     ],
 )
 def test_a_model_that_cannot_be_had(cli, tmp_path, monkeypatch, error, message):
-    monkeypatch.setattr(hub, "snapshot_download", mock.Mock(side_effect=error))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", mock.Mock(side_effect=error))
     result = cli("convert", "--base_model", "some/model", "--output", tmp_path / "out")
     assert (result.status, result.err.count("\n")) == (2, 1)
     assert message in result.err
