@@ -63,12 +63,15 @@ class Costs:
     def note_draft(self, fed: int, seconds: float) -> None:
         self._drafts.append(seconds / (fed + WEIGHTS))
 
-    def now(self) -> tuple[float, float, float]:
+    def now(self, jobs: int) -> tuple[float, float, float]:
         """What a right guess saves, what one more token adds to a step, and to a step of the draft."""
         fed, seconds, squares, products, made, total = self._means
         # A line through the steps' times, or `WEIGHTS` where all were alike.
         slope = (products - fed * seconds + 0.2 * seconds / (fed + WEIGHTS)) / (squares - fed * fed + 0.2)
-        return total / (made or 1), CAUTION * max(slope, seconds / (fed + 30)), statistics.median_low(self._drafts)
+        slope = max(slope, seconds / (fed + 30))
+        # The averages lag behind a batch that has just grown, in which each token is cheaper.
+        plain = (seconds + slope * max(0, jobs - fed)) / jobs
+        return min(total / (made or 1), plain), CAUTION * slope, statistics.median_low(self._drafts)
 
 
 @dataclass
@@ -159,7 +162,7 @@ class Speculator:
             self._credit -= time.perf_counter() - start
 
     def guess(self, jobs: Sequence[Job]) -> dict[Job, list[int]]:
-        gain, price, fare = self.costs.now()
+        gain, price, fare = self.costs.now(len(jobs))
         for_draft = []
         for job in jobs:
             if (notes := self._notes.get(job)) is None:
@@ -169,7 +172,7 @@ class Speculator:
             if self.draft and self._room(job) and len(job.tokens) + MOST <= self.draft.model.context_limit:
                 repeat = notes.looked_up[0].odds.chance if notes.looked_up else 0
                 for_draft += [job] * (repeat < self._any_draft[job.sampler.temperature == 0].chance)
-        if self.draft and gain:
+        if self.draft and gain > 0:
             self._draft(self.draft, for_draft, gain, price, fare)
         found = ((job, self._notes[job]) for job in jobs)
         return {job: _worthwhile(x.drafted, gain, price) or _worthwhile(x.looked_up, gain, price) for job, x in found}

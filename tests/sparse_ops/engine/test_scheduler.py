@@ -33,7 +33,7 @@ def models(talker):
 
 @pytest.fixture
 def free_guesses(monkeypatch):
-    monkeypatch.setattr(speculation.Costs, "now", lambda self: (1.0, 0.02, 0.0))
+    monkeypatch.setattr(speculation.Costs, "now", lambda *_: (1.0, 0.02, 0.0))
 
 
 def mixed_jobs(chance, count):
@@ -109,7 +109,7 @@ def test_a_long_prompt_holds_up_neither_decoding_nor_a_short_one(models):
 
 @pytest.mark.parametrize(("draft", "pays"), [(0, True), (1, False)])
 def test_the_guesses_adapt(models, monkeypatch, draft, pays):
-    monkeypatch.setattr(speculation.Costs, "now", lambda self: (1.0, 0.1, 0.03))
+    monkeypatch.setattr(speculation.Costs, "now", lambda *_: (1.0, 0.1, 0.03))
     scheduler = Scheduler(models[0].for_engine(), models[draft].for_engine(), prompt_lookup=False)
     scheduler.run(Job([5], 300, Sampler(temperature=0 if pays else 2, frequency_penalty=1)))
     assert scheduler.counts.steps < 100 if pays else scheduler.counts.guesses < 15
