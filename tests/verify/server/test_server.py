@@ -129,14 +129,16 @@ def answer(client, options, stream=False, leave=False):
 @pytest.fixture(scope="module")
 def alone(talker):
     with serving(talker.model, "--batch=1", "--no_prefix_cache", "--no_prompt_lookup") as plain:
-        return [(options, answer(plain.client, options)) for options in mixed_requests(200)]
+        # However the clients are timed, the last one's choices start together and outgrow a short memory.
+        asked = [*mixed_requests(200), ENDLESS | {"n": 4, "max_tokens": 250}]
+        return [(options, answer(plain.client, options)) for options in asked]
 
 
 @pytest.mark.parametrize("setting", ["cache", "no cache", "draft", "short of memory", "two ranks"])
 def test_each_gets_the_bytes_that_it_gets_alone(talker, alone, setting):
     options = {"no cache": ["--no_prefix_cache"], "draft": ["--draft", talker.draft]}.get(setting, [])
     options += ["--memory", 0.00025, "--draft", talker.draft] * (setting in ("short of memory", "two ranks"))
-    cases = alone[:: 10 if setting == "two ranks" else 1]
+    cases = alone[:200:10] if setting == "two ranks" else alone
     with serving(talker.model, *options, ranks=1 + (setting == "two ranks")) as busy, ThreadPoolExecutor(16) as clients:
 
         def check(index):
