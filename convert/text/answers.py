@@ -31,7 +31,6 @@ class Piece:
 
     text: str
     logprob: LogProb | None = None
-    in_prompt: bool = False
 
 
 @dataclass(frozen=True)
@@ -139,7 +138,7 @@ class Answer(Job):
     def saw(self, logits: Tensor, place: int) -> None:
         logprob = self._logprob(logits, token := self.tokens[place])
         if place < self.prompt_length:
-            self.notify(Piece("", logprob, in_prompt=True))
+            self.notify(Piece("", logprob))
             return
         if self.traces:
             self.evidence.logits.append(tensor_digest(logits))

@@ -23,7 +23,7 @@ def _text(content: Any) -> str:
         for part in content:
             if not isinstance(part, dict) or part.keys() != {"type", "text"} or part["type"] != "text":
                 raise BadInput('each part of its content must be {"type": "text", "text": …}, with no other key')
-        return "".join(_text(str(x["text"]) if isinstance(x["text"], str) else None) for x in content)
+        return "".join(_text(x["text"] if isinstance(x["text"], str) else None) for x in content)
     if not isinstance(content, str):
         raise BadInput("its content must be text, or a list of text parts")
     return check_unicode(content)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any
 
 from ...sparse_ops import BadInput, Sampler
@@ -173,6 +173,7 @@ class Language:
             raise BadInput(f"a prompt of {len(ids)} tokens and {limit} new ones pass the context limit of {context}")
         style = (template_style(self.tokenizer) or TAGGED) if functions else None
         parallel = request.parallel_tool_calls and request.tool_choice not in [_named(x["name"]) for x in functions]
-        match = partial(self.grammars.matcher, request.schema, functions, style or TAGGED, parallel)
-        matcher = match() if functions or request.schema is not None else None
+        matcher = None
+        if functions or request.schema is not None:
+            matcher = self.grammars.matcher(request.schema, functions, style or TAGGED, parallel)
         return Prepared(request, ids, text, date, limit, style, matcher, not must_call and request.schema is None)

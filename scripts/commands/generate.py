@@ -84,12 +84,11 @@ def run(args: argparse.Namespace) -> int:
     from samebits.convert.hub import read_json
     from samebits.convert.text.asked import as_request
     from samebits.sparse_ops import BadInput
-    from samebits.sparse_ops.arithmetic import MAX_KEYS
+    from samebits.verify.inputs import check_tokens
 
     refuse_unused(args, "--prompts", *("prompt", "messages", "receipt") if args.prompts else ())
     refuse_unused(args, "plain text; add --json", *() if args.json or args.prompts else ("logprobs",))
-    if args.max_new_tokens > MAX_KEYS:
-        raise BadInput(f"--max_new_tokens is {args.max_new_tokens}, past the context limit of {MAX_KEYS} tokens")
+    check_tokens(args.max_new_tokens, "--max_new_tokens")
     if args.prompt is None and not (args.messages or args.prompts) and (sys.stdin is None or sys.stdin.isatty()):
         raise BadInput("give --prompt, --messages or --prompts, or a prompt on standard input")
     shared = {name: getattr(args, name) for name in ("max_new_tokens", "stop", "logprobs")}

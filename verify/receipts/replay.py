@@ -95,7 +95,8 @@ def _follow(job: Job, logits: Tensor, claimed: list[int]) -> str | None:
 
 def _text_problem(receipt: Receipt, job: Job, language: Language) -> str | None:
     if isinstance(job, Answer):
-        found = {name: getattr(job.reply(), name) for name in ("text", "finish_reason", "tool_calls")}
+        reply = job.reply()
+        found = {name: getattr(reply, name) for name in ("text", "finish_reason", "tool_calls")}
     else:
         found = {"text": language.tokenizer.decode(receipt.new_tokens, skip_special_tokens=True)}
     odd = [name for name, x in found.items() if x != getattr(receipt, name)]

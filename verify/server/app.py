@@ -26,7 +26,6 @@ from .guard import Guard
 from .metrics import Metrics
 
 BODY_BYTES, BODY_SECONDS = 2 * 2**20, 30
-QUEUE = 256
 ROUTES = "this server has GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
 
 
@@ -51,7 +50,7 @@ async def _read(request: Request) -> bytes:
 class Service:
     """An ASGI application. Another thread steps the engine, and `has_work` wakes it."""
 
-    def __init__(self, engine: Engine, names: list[str], guard: Guard, queue: int = QUEUE) -> None:
+    def __init__(self, engine: Engine, names: list[str], guard: Guard, queue: int) -> None:
         self.engine, self.names, self.guard = engine, names, guard
         self.metrics, self.has_work = Metrics(engine.scheduler), threading.Event()
         self._room = self._places = engine.scheduler.batch + queue
