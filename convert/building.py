@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..sparse_ops import BadInput, DenseLinear, DoubleSparseLegacy, SparsifiedLinear, seeded
+from ..sparse_ops import BadInput, DenseLinear, DoubleSparseLegacy, SparsifiedLinear, arithmetic, formats, seeded
 from ..sparse_ops.errors import about
 from ..sparse_ops.formats import Packed
-from ..sparse_ops.formats.packed import row_chunks
+from ..sparse_ops.formats.codes import Codes
+from ..sparse_ops.formats.packed import padded, row_chunks
 from ..sparse_ops.model.architecture import EMBEDDING, ROTARY
 from ..sparse_ops.model.matrix import Matrix
 from ..sparse_ops.model.modules import Embedding, Linear, RMSNorm
@@ -62,29 +63,64 @@ def _report(name: str, layer: Linear, weight: Tensor | None) -> LayerReport:
     return LayerReport(name, layer.m, layer.n, k, layer.density, size, error, layer.matrices()[0].bits)
 
 
-def _exact(given: Layer, bias: Tensor | None, bits: int) -> Linear:
+def _is_smaller_sparse(kept: Tensor | int, m: int, n: int, sparse_bits: float, dense_bits: float) -> bool:
+    return m * n <= arithmetic.MAX_FACTOR and int(kept) * sparse_bits + m * padded(n) < m * n * dense_bits
+
+
+def _from_codes(given: Codes, may_be_sparse: bool) -> Packed | None:
+    """The smallest form that loses nothing, or None if that is to be made of its floats."""
+    (m, n), kept = given.codes.shape, given.count_nonzero() if may_be_sparse else None
+    if kept is not None and given.group >= n and _is_smaller_sparse(kept, m, n, 8, given.bits - 0.5):
+        return (formats.Sparse8 if given.levels is None else formats.SparseFp8).of(given)
+    if kept is not None and _is_smaller_sparse(kept, m, n, 16, given.bits):
+        return formats.Sparse16.quantise(given.floats())
+    return formats.Grouped.of(given)
+
+
+def _matrix(base: BaseModel, given: Tensor | Codes | Packed, bits: int, may_be_sparse: bool) -> Matrix:
+    if isinstance(given, Packed):
+        return Matrix(given if given.bits <= bits else formats.quantise(given.floats(), given.SPARSE, bits))
+    if isinstance(given, Codes):
+        if (packed := _from_codes(given, may_be_sparse)) is not None:
+            return Matrix(packed)
+        base.note(f"widened, since a group must have a multiple of 16 columns: layers with groups of {given.group}")
+        given = given.floats()
+    # The source's own zeros count. Those that rounding makes do not, so a dense model stays dense.
+    sparse = may_be_sparse and _is_smaller_sparse(given.count_nonzero(), *given.shape, bits, bits)  # type: ignore[call-arg]
+    return Matrix(formats.quantise(given, sparse, bits))
+
+
+def _exact(base: BaseModel, given: Layer, bias: Tensor | None, bits: int, may_be_sparse: bool) -> Linear:
     match given:
         case DoubleSparseLegacy():
             return SparsifiedLinear.from_legacy(given, "cpu", bias, bits)
-        case Packed():
-            return DenseLinear(Matrix(given), bias)
-    return DenseLinear.from_weight(given, bias, bits)
+        case SparsifiedLinear():
+            return SparsifiedLinear(*(_matrix(base, x.packed, bits, True) for x in (given.a, given.b)), bias)  # type: ignore[call-arg,arg-type]
+    return DenseLinear(_matrix(base, given, bits, may_be_sparse), bias)
 
 
 def convert_layers(
-    base: BaseModel, bits: int | Mapping[str, int] = 16, progress: Progress | None = None
+    base: BaseModel, bits: int = 16, progress: Progress | None = None, like: Mapping[str, Packed] | None = None
 ) -> Iterator[tuple[str, nn.Module]]:
-    """Every module that holds tensors, by name. `bits` may be given for each layer; integers stay as they are."""
+    """Every module that holds tensors, by name. Integers of at most `bits` stay as they are.
+
+    A layer that is in `like` gets that matrix's width, and is sparse only if that is.
+    """
+    if bits not in (8, 16):
+        raise BadInput(f"bits must be 8 or 16, not {bits}")
     model = base.architecture
     shapes = model.layers()
     # Those that are not plain floats come first, so that a bad file is found at once.
     for name in sorted(shapes, key=lambda name: name not in base.layers):
-        m, n, biased = shapes[name]
+        (m, n, biased), other = shapes[name], (like or {}).get(name)
         with about(short_name(name)):
             given, bias = base.layer(name, m, n), base.weight(f"{name}.bias", m) if biased else None
-            layer = _exact(given, bias, bits if isinstance(bits, int) else bits.get(name, 16))
+            may_be_sparse = name != EMBEDDING and (other is None or other.SPARSE)
+            layer = _exact(base, given, bias, bits if other is None else max(8, other.bits), may_be_sparse)
             if name in base.layers or progress:
-                report = _report(name, layer, given if isinstance(given, Tensor) else base.original(name, m, n))
+                original = None if isinstance(given, Tensor | Codes) else base.original(name, m, n)
+                report = _report(name, layer, given if isinstance(given, Tensor) else original)
+        del given
         if progress:
             progress(report, len(shapes))
         yield name, Embedding(layer.matrices()[0]) if name == EMBEDDING else layer

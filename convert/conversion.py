@@ -8,7 +8,6 @@ from pathlib import Path
 from torch import Tensor
 
 from ..sparse_ops import BadInput, SparsifiedLinear
-from . import hub
 from .building import LayerReport, Progress, convert_layers
 from .checkpoint import artifacts
 from .checkpoint.assemble import named_tensors
@@ -63,7 +62,7 @@ def write_conversion(
             yield named_tensors(module, name)
 
     if folder:
-        if base.folder and (tokenizer := hub.read_tokenizer(base.folder)) is not None:
+        if (tokenizer := base.tokenizer()) is not None:
             tokenizer.save_pretrained(folder)
         digests = write_checkpoint(folder, base.config, base.generation_config, groups(), errors)
         size = stored_bytes(folder)
@@ -72,7 +71,7 @@ def write_conversion(
         digests, size = {name: x[0] for name, x in found.items()}, sum(x[1] for x in found.values())
     if file:
         artifacts.save_model(file, base.config, base.generation_config, whole)
-    return Summary(reports, size, count_parameters(base.architecture), map_digest(digests))
+    return Summary(reports, size, count_parameters(base.architecture), map_digest(digests), notes=tuple(base.notes))
 
 
 def convert(
@@ -80,6 +79,7 @@ def convert(
     tensors_path: str | Path | None = None,
     output: str | Path | None = None,
     *,
+    adapter: str | Path | None = None,
     bits: int = 16,
     tensor_type: str | None = None,
     save_per_layer: str | Path | None = None,
@@ -90,8 +90,8 @@ def convert(
     """Writes a checkpoint folder, a file for each sparse layer, one file for the model, or several of these."""
     if (output, save_per_layer, torch_pt_path) == (None, None, None):
         raise BadInput("there is nothing to write; give --output, --save_per_layer or --torch_pt_path")
-    base = with_factors(open_source(base_model), tensors_path, tensor_type)
-    with reading(base.folder, tensors_path), ExitStack() as outputs:
+    base = with_factors(open_source(base_model, adapter), tensors_path, tensor_type)
+    with reading(*base.paths, tensors_path), ExitStack() as outputs:
         folder = layers = file = None
         if output is not None:
             folder = outputs.enter_context(staged_folder(output, overwrite, CHECKPOINT))

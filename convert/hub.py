@@ -50,6 +50,25 @@ def resolve(name: str | Path, patterns: list[str], **hub_options: Any) -> Path:
         raise BadInput(f"{name} is not a folder, and could not be fetched as a hub model ({cause})") from error
 
 
+def split_file(name: str | Path) -> tuple[str | Path, str | None]:
+    """`owner/name:file@revision` as a hub name and what follows the colon. A path that is there has no such part."""
+    found = isinstance(name, str) and re.fullmatch(r"([^:@]+):([^@]+)(@.+)?", name)
+    return (found[1] + (found[3] or ""), found[2]) if found and not Path(name).expanduser().exists() else (name, None)
+
+
+def list_files(name: str | Path) -> list[str]:
+    """Those in a folder, or all of a hub model's. If the hub does not answer, those in the cache."""
+    if (folder := resolve(name, SMALL_FILES)) == Path(name).expanduser():
+        return sorted(path.name for path in folder.iterdir() if not path.is_dir())
+    from huggingface_hub import list_repo_files
+
+    repository, _, revision = str(name).partition("@")
+    try:
+        return list_repo_files(repository, revision=revision or None)
+    except Exception:  # as in `resolve`, which has just had an answer from the hub or the cache
+        return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
 def refuse_lfs_pointer(path: Path) -> None:
     """For a file that could not be read: a clone without Git LFS has a few lines of text in its place."""
     if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs."):

@@ -15,6 +15,7 @@ class Summary:
     parameters: int
     model_hash: str
     quality: Mapping[str, float] | None = None  # the fields of an `Agreement`, on held-out calibration text
+    notes: Sequence[str] = ()  # what was widened, and which of the source's settings are not applied
 
     @property
     def bits(self) -> float:

@@ -2,8 +2,9 @@
 
 import copy
 import math
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import save_file
@@ -11,6 +12,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from ..sparse_ops import DenseLinear, DoubleSparseLegacy, SparsifiedLinear, formats, seeded
+from ..sparse_ops.formats.codes import Codes
 from ..sparse_ops.formats.packed import WORD, Packed, padded, row_chunks
 from ..sparse_ops.model.architecture import Architecture
 from ..sparse_ops.model.matrix import Matrix
@@ -45,6 +47,17 @@ SHAPES = {
     "llama-2-7b": _shape(4096, 11008, 32, 32, 32, 32000, False),
 }
 
+# Bits, the size of a group, and what else a layer has. Each of the kernels' paths is among them.
+GROUPED = (
+    "2 16 offsets blocks",
+    "3 16 blocks",
+    "4 32",
+    "4 32 offsets blocks",
+    "4 128 offsets reordered",
+    "4 64 listed",
+)
+GROUPED += ("5 32 offsets", "6 16 blocks", "7 256 offsets", "8 512", "8 128 fp8")
+
 
 def _matrix(rows: int, columns: int, seed: str, density: float = 1.0, bits: int = 23) -> Tensor:
     """Entries of `bits` bits, scaled by a power of two so that a product about keeps its input's size."""
@@ -65,13 +78,34 @@ def seeded_factors(m: int, n: int, sparsity: float, seed: str, bits: int = 23) -
     )
 
 
+def _random_bytes(seed: str, *shape: int) -> Tensor:
+    words = seeded.random_bits(-(-math.prod(shape) // 8), f"{seed}/{shape}")
+    return torch.from_numpy(words.view("uint8")[: math.prod(shape)]).view(shape)
+
+
+def seeded_source(m: int, n: int, kind: str, seed: str) -> Codes:
+    """Another tool's layer. `kind` is one of `GROUPED`."""
+    (bits, group), options = map(int, kind.split()[:2]), kind.split()[2:]
+    parts = 1 + ("offsets" in options)
+    codes, shape = _random_bytes(seed, m, n) >> 8 - bits, (m, parts, -(-n // group))
+    terms, blocks = seeded.uniform(shape, f"{seed}/terms") * 2.0**-bits, None
+    if "blocks" in options:
+        terms = _random_bytes(seed, *shape).view(torch.int8)
+        blocks = seeded.uniform((m, parts, -(-n // 256)), f"{seed}/blocks") * 2.0 ** (-7 - bits)
+    if "fp8" in options:
+        return Codes.of_fp8(torch.where(codes & 127 == 127, 0, codes).view(torch.float8_e4m3fn), group, terms[:, 0])
+    levels = seeded.uniform((16,), "levels") * 8 if "listed" in options else None
+    order = seeded.uniform((n,), f"order/{n}").argsort(stable=True) if "reordered" in options else None
+    return Codes(codes, bits, group, terms, blocks, levels, order)
+
+
+def seeded_grouped(m: int, n: int, kind: str, seed: str) -> Packed:
+    return cast(Packed, formats.Grouped.of(seeded_source(m, n, kind, seed)))
+
+
 def seeded_codes(m: int, n: int, bits: int, seed: str) -> Packed:
     """A matrix of the byte rule, with every table and code as likely as any other."""
-
-    def random_bytes(*shape: int) -> Tensor:
-        words = seeded.random_bits(-(-math.prod(shape) // 8), f"{seed}/{shape}")
-        return torch.from_numpy(words.view("uint8")[: math.prod(shape)]).view(shape)
-
+    random_bytes = partial(_random_bytes, seed)
     runs, signs = padded(n) // WORD, seeded.integers((n,), 2, f"signs/{n}") * 2 - 1
     stored = {
         "scales": (seeded.uniform((m,), f"{seed}/rows") * 0.25 + 1) * 2.0 ** (-9 - n.bit_length() // 2),

@@ -24,6 +24,7 @@ INPUTS: tuple[str, ...] = (
     *CHECKPOINTS,
     "base_model",
     "tensors_path",
+    "adapter",
     "calibration",
     "text",
     "onnx",

@@ -43,7 +43,7 @@ def print_layers(layers: Sequence["LayerReport"], each: bool) -> None:
             : len(headers)
         ]
 
-    sparse = sum(x.k is not None for x in layers)
+    sparse = sum(x.k is not None or x.density < 1 for x in layers)
     headers = ["kind", ">layers", ">MB", ">bits a weight", *[">density"] * (sparse > 0)]
     print_table(headers, (row(*item) for item in kinds.items()))
     if sparse:
@@ -53,6 +53,8 @@ def print_layers(layers: Sequence["LayerReport"], each: bool) -> None:
 def print_summary(summary: "Summary", each: bool) -> None:
     print_layers(summary.layers, each)
     print(f"size: {summary.bytes / 1e6:,.1f} MB, {summary.bits:.2f} bits a parameter, {summary.bits / 16:.2f}× float16")
+    for note in summary.notes:
+        print(f"note: {note}")
     if x := summary.quality:
         print(
             f"against the base model, on {x['tokens']:,} held-out calibration tokens: "

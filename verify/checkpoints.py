@@ -103,7 +103,7 @@ def _check_sources(verdict: Verdict, model: SamebitsForCausalLM, base: BaseModel
         verdict.problems.append(f"the checkpoint was not quantized from this base model: {name} is far from its weight")
         return
     source = base.with_layers({name: partial(lambda x, *_: x, x) for name, x in fitted.items()})
-    rebuilt = build_model(source, {name: x.bits for name, x in matrices.items()})
+    rebuilt = build_model(source, like=matrices)
     a, b = ({name: get_hash(x) for name, x in named_tensors(one).items()} for one in (model, rebuilt))
     if name := min((name for name in a | b if a.get(name) != b.get(name)), default=None):
         verdict.problems.append(f"the checkpoint is not what the sources convert to: {name} differs")
@@ -146,6 +146,7 @@ def verify_checkpoint(
     expect: str | None = None,
     base_model: str | Path | None = None,
     tensors_path: str | Path | None = None,
+    adapter: str | Path | None = None,
     with_receipt: bool = False,
     reproducer: Path | None = None,
     status: Status = lambda _: None,
@@ -158,12 +159,12 @@ def verify_checkpoint(
     expect = expected_hash(expect)
     if prompt is not None and seed:
         raise BadInput("a seed does not go with a prompt")
-    if tensors_path is not None and base_model is None:
-        raise BadInput("--tensors_path needs --base_model")
+    if base_model is None and (tensors_path, adapter) != (None, None):
+        raise BadInput(f"{'--adapter' if tensors_path is None else '--tensors_path'} needs --base_model")
     ranks = join_ranks() if tensor_parallel else Ranks()
     devices = choose_devices(devices, ranks)
     source = None if ranks.rank else base_model
-    base = ranks.together(lambda: None if source is None else with_factors(open_source(source), tensors_path))
+    base = ranks.together(lambda: None if source is None else with_factors(open_source(source, adapter), tensors_path))
     ranks.from_first(lambda: onnx is None or onnx_path(onnx))  # a wrong path is an error before the long part
     verdict, model = open_checkpoint(checkpoint, devices[0], ranks, reproducer, status)
     if model is None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
 from ..convert.onnx import export_onnx
-from ..convert.synthetic import SHAPES, seeded_codes, seeded_model
+from ..convert.synthetic import GROUPED, SHAPES, seeded_codes, seeded_grouped, seeded_model
 from ..sparse_ops import BadInput, Sampler, formats, seeded
 from ..sparse_ops.backends.table import BACKENDS, TRITON, repeats_reference
 from ..sparse_ops.batch import Batch
@@ -55,15 +55,14 @@ def _activations(*shape: int) -> Tensor:
 def _linear(sparse: bool, bits: int) -> Calls:
     weight = seeded.uniform((101, 777), "weight", 0.3 if sparse else 1.0)
     weight[5] = 0
-    matrix, bias = formats.quantise(weight, sparse, bits), seeded.uniform((101,), "bias")
-    return [("linear", (_activations(tokens, 777), matrix, bias if tokens == 5 else None)) for tokens in (1, 5, 70)]
+    return _products(formats.quantise(weight, sparse, bits))
 
 
-def _byte_products() -> Calls:
+def _products(*matrices: Packed) -> Calls:
     bias = seeded.uniform((101,), "bias")
     return [
-        ("linear", (_activations(tokens, 777), seeded_codes(101, 777, bits, "codes"), bias if tokens == 5 else None))
-        for bits in BYTE_BITS
+        ("linear", (_activations(tokens, 777), matrix, bias if tokens == 5 else None))
+        for matrix in matrices
         for tokens in (1, 5, 70)
     ]
 
@@ -89,7 +88,12 @@ def operation_cases() -> dict[str, Calls]:
         "dense product": _linear(False, 16),
         "dense product, 8 bits": _linear(False, 8),
         "embed, low bits": [("embed", (ids, seeded_codes(9, 520, bits, "table"))) for bits in BYTE_BITS],
-        "product, low bits": _byte_products(),
+        "product, low bits": _products(*(seeded_codes(101, 777, bits, "codes") for bits in BYTE_BITS)),
+        "embed, others' codes": [
+            ("embed", (ids, seeded_grouped(9, 520, x, "table"))) for x in GROUPED if "reordered" not in x
+        ],
+        "product, others' codes": _products(*(seeded_grouped(101, 777, kind, "codes") for kind in GROUPED)),
+        "sparse product, FP8": _products(formats.SparseFp8.quantise(seeded.uniform((101, 777), "weight", 0.5))),
         "norm": [("rms_norm", (x, other[0, 0], torch.tensor([1e-5])))],
         "norm of each head": [("head_norm", (x, other[0, 0, :52], torch.tensor([1e-5])))],
         "rotary": [("rotary", (seeded.integers((2, 7), 2**17, "places"), rotary.frequencies, rotary.amplitude))],

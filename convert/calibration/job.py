@@ -20,7 +20,6 @@ from ..checkpoint.layout import check_context
 from ..checkpoint.storage import record_quality
 from ..conversion import write_conversion
 from ..digest import tensor_digest
-from ..hub import read_tokenizer
 from ..sources.base import BaseModel
 from ..staging import reading, staged_folder
 from ..staging.kinds import CHECKPOINT, Kind
@@ -70,8 +69,7 @@ def _check_request(base: BaseModel, settings: tokens.Calibration, file: str | Pa
         raise BadInput("the calibration file's name is empty")
     if file and settings.seed:
         raise BadInput("--seed is for the text that the model writes, so it has no use with --calibration")
-    if base.folder:
-        read_tokenizer(base.folder)
+    base.tokenizer()
 
 
 def _description(base: BaseModel, settings: Any, ids: Tensor | None) -> dict[str, Any]:
@@ -96,7 +94,7 @@ def calibrated_job(
     place, ranks = find_device(device or ("cuda" if torch.cuda.is_available() else "cpu")), join_ranks(PATIENCE)
     ranks.take(place)
     _check_request(base, settings, file)
-    with reading(base.folder, file), ExitStack() as held, ExitStack() as outputs:
+    with reading(*base.paths, file), ExitStack() as held, ExitStack() as outputs:
         staged: dict[Kind, Path] = {}
 
         def start() -> Tensor:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ...sparse_ops import BadInput, Sampler, seeded
 from ..hf import build_model
-from ..hub import load_tokenizer
 from ..sources.base import BaseModel
 from ..text.documents import file_ids
 
@@ -38,9 +37,10 @@ def check_amount(settings: Calibration) -> None:
 
 def from_file(base: BaseModel, path: Path, settings: Calibration) -> Tensor:
     """The samples, and as many held-out ones as the file has text for."""
-    assert base.folder is not None
+    if (tokenizer := base.tokenizer()) is None:
+        raise BadInput(f"{base.paths[0]} has no tokenizer, so it cannot take text")
     most = (count := settings.samples + HELD_OUT) * settings.context * settings.SPREAD
-    ids = file_ids(load_tokenizer(base.folder), path, base.config.vocab_size, most)
+    ids = file_ids(tokenizer, path, base.config.vocab_size, most)
     if (enough := len(ids) // settings.context) < settings.samples:
         raise BadInput(
             f"{path} has enough text for {enough} samples of {settings.context} tokens, not {settings.samples}; "

@@ -13,7 +13,6 @@ from ..families import FAMILIES
 from .layout import NEWEST, ORIGINAL_CONTEXT, check_kind, check_sizes, checked, context_limit, family, window_keys
 from .storage import read_settings
 
-QUANTISED = "a quantised base model is unsupported; give one with floating-point weights"
 WINDOW_KEYS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types", "attention_chunk_size")
 OUR_KEYS = ("format_version", "arithmetic_version", "family", "context_limit", "base_layer_types")
 # These describe the source's files, or ask for an output that no kernel has.
@@ -40,6 +39,8 @@ def versions(tensors: Collection[str] = ()) -> dict[str, int]:
 
 def with_versions(config: SamebitsConfig, tensors: Collection[str]) -> SamebitsConfig:
     (config := copy.copy(config)).update(versions(tensors))
+    if dict(config.rope_parameters or {}).get("rope_type") == "longrope":
+        config.format_version = max(config.format_version, 2)
     return config
 
 
@@ -72,8 +73,6 @@ def parse_base_config(settings: dict[str, Any]) -> Any:
         raise BadInput("it is already a samebits model; give the Llama that it was made from")
     if kind not in FAMILIES:
         raise BadInput(f"the architecture '{kind}' is unsupported; the model_type must be one of {', '.join(FAMILIES)}")
-    if settings.get("quantization_config"):
-        raise BadInput(QUANTISED)
     if settings.get("is_causal") is False:
         raise BadInput("the config's is_causal is false, which makes attention see ahead; only causal models work")
     check_sizes(settings)

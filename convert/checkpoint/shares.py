@@ -58,7 +58,7 @@ def _share(matrix: Slices, ranks: Ranks) -> tuple[Split, dict[str, slice]] | Non
     """None if each rank should read it all: it has too few rows, or is malformed, which loading then explains."""
     shapes = {part: reader.get_shape() for part, reader in matrix.items()}
     kind = next((x for x in formats.FORMATS.values() if {*x.STORED} == shapes.keys()), None)
-    if kind is None or not all(shape and shape[0] for shape in shapes.values()):
+    if kind is None or not all(shape and (shape[0] or part in kind.BY_COLUMN) for part, shape in shapes.items()):
         return None
     by_row = [part for part in shapes if part not in kind.BY_COLUMN and (part != "values" or not kind.SPARSE)]
     if (rows := shapes["scales"][0]) < ranks.size or any(shapes[part][0] != rows for part in by_row):

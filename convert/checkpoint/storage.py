@@ -20,6 +20,7 @@ MANIFEST = "samebits.json"
 # Not transformers' own names, so that a stock Llama class finds no weights and fails, rather than start at random.
 SHARD, SHARDS = "samebits-{:05}.safetensors", "samebits-*.safetensors"
 SHARD_BYTES = 2**29
+MAPPED_BYTES = 2**24
 
 
 def in_shards(groups: Iterable[dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
@@ -111,3 +112,30 @@ def read_shard(path: Path, digests: dict[str, str]) -> dict[str, Tensor]:
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     """All of them, each checked against the manifest."""
     return {name: x for shard in read_manifest(folder).items() for name, x in read_shard(*shard).items()}
+
+
+class Shards:
+    """Reads a checkpoint's tensors one at a time.
+
+    Opening a shard parses its whole header, so it stays open until `MAPPED_BYTES` have been read. Closing it gives
+    its pages back.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._digests = read_manifest(folder)
+        self.paths = {name: path for path, digests in self._digests.items() for name in digests}
+        self._open: dict[Path, Any] = {}
+        self._bytes_read = 0
+
+    def read(self, name: str) -> Tensor:
+        if self._bytes_read > MAPPED_BYTES:
+            self._open, self._bytes_read = {}, 0
+        if (path := self.paths[name]) not in self._open:
+            self._open[path] = open_shard(path)
+            with about(path):
+                compare_names(self._open[path].keys(), self._digests[path])
+        tensor = self._open[path].get_tensor(name).clone()
+        with about(path):
+            check_digests({name: tensor}, {name: self._digests[path][name]})
+        self._bytes_read += tensor.nbytes
+        return tensor

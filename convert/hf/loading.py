@@ -1,5 +1,6 @@
 """The two ways to get an exact model: from files that samebits wrote, or from a Llama in memory."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from ...sparse_ops import BadInput
 from ...sparse_ops.devices import find_device
 from ...sparse_ops.errors import about
+from ...sparse_ops.formats import Packed
 from ...sparse_ops.parallel.ranks import join_ranks
 from ..building import convert_layers
 from ..checkpoint import artifacts
@@ -18,7 +20,7 @@ from ..hub import parse_generation_config
 from ..sources.base import BaseModel
 from ..sources.factor_files import layer_name
 from ..sources.factors import with_factors
-from ..sources.floats import from_memory
+from ..sources.memory import from_memory
 from .model import SamebitsForCausalLM
 from .options import warn_unless_float32
 
@@ -83,8 +85,8 @@ def load_model(
     return model
 
 
-def build_model(base: BaseModel, bits: int | Mapping[str, int] = 16) -> SamebitsForCausalLM:
-    tensors = tensors_of(convert_layers(base, bits))
+def build_model(base: BaseModel, bits: int = 16, like: Mapping[str, Packed] | None = None) -> SamebitsForCausalLM:
+    tensors = tensors_of(convert_layers(base, bits, like=like))
     return SamebitsForCausalLM(base.config, tensors, base.generation_config)
 
 
@@ -93,6 +95,8 @@ def patch_model(model: Any, tensors_path: str | Path | None = None, bits: int = 
 
     On an error the model is left as it was.
     """
-    exact = build_model(with_factors(from_memory(model), tensors_path), bits).to(model.device)
+    exact = build_model(base := with_factors(from_memory(model), tensors_path), bits).to(model.device)
+    for note in base.notes:
+        warnings.warn(note, stacklevel=2)
     model.__class__, model.__dict__ = type(exact), exact.__dict__
     return model

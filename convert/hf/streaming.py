@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,8 +17,6 @@ from ..checkpoint import storage
 from ..checkpoint.assemble import take_matrix
 from ..checkpoint.config import read_config
 from . import SamebitsForCausalLM, load_model
-
-MAPPED_BYTES = 2**24
 
 
 @dataclass(eq=False)
@@ -50,38 +47,11 @@ class StreamedMatrix(Matrix):
         """Each reading is checked."""
 
 
-class _Shards:
-    """Reads a checkpoint's tensors one at a time.
-
-    Opening a shard parses its whole header, so it stays open until `MAPPED_BYTES` have been read. Closing it gives
-    its pages back.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._digests = storage.read_manifest(folder)
-        self.paths = {name: path for path, digests in self._digests.items() for name in digests}
-        self._open: dict[Path, Any] = {}
-        self._bytes_read = 0
-
-    def read(self, name: str) -> Tensor:
-        if self._bytes_read > MAPPED_BYTES:
-            self._open, self._bytes_read = {}, 0
-        if (path := self.paths[name]) not in self._open:
-            self._open[path] = storage.open_shard(path)
-            with about(path):
-                storage.compare_names(self._open[path].keys(), self._digests[path])
-        tensor = self._open[path].get_tensor(name).clone()
-        with about(path):
-            storage.check_digests({name: tensor}, {name: self._digests[path][name]})
-        self._bytes_read += tensor.nbytes
-        return tensor
-
-
 def stream_model(path: str | Path) -> SamebitsForCausalLM:
     """For exporting, in the memory of one layer. A single file is loaded whole."""
     if not ((folder := Path(path).expanduser()) / storage.MANIFEST).exists():
         return load_model(path)
-    config, shards = read_config(folder), _Shards(folder)
+    config, shards = read_config(folder), storage.Shards(folder)
 
     @lru_cache(maxsize=1)
     def read_matrix(name: str, columns: int) -> Packed:

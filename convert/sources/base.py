@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ...sparse_ops import BadInput, DoubleSparseLegacy
+from ...sparse_ops import BadInput, DoubleSparseLegacy, SparsifiedLinear
+from ...sparse_ops.formats.codes import Codes
 from ...sparse_ops.formats.packed import Packed, check_finite
 from .. import hub
 from ..checkpoint.config import from_stock
@@ -21,7 +22,7 @@ from .weights import Readers
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
-Layer = Tensor | DoubleSparseLegacy | Packed
+Layer = Tensor | DoubleSparseLegacy | Codes | Packed | SparsifiedLinear
 LayerReaders = Mapping[str, Callable[[int, int], Layer]]  # by module name; each takes the layer's m and n
 
 
@@ -32,8 +33,10 @@ class BaseModel:
     stock_config: Any  # as stock transformers reads it
     readers: Readers  # of floats, by their names in transformers
     generation_config: GenerationConfig | None = None
-    folder: Path | None = None
+    paths: tuple[Path, ...] = ()  # the files and folders that it is read from
+    tokenizer: Callable[[], Any] = lambda: None
     layers: LayerReaders = field(default_factory=dict)  # those that come in another form, with or without floats
+    notes: list[str] = field(default_factory=list)  # what a user should know of how it was read
 
     def __post_init__(self) -> None:
         self.config = from_stock(self.stock_config)
@@ -54,10 +57,14 @@ class BaseModel:
 
     def check_vocabulary(self, checkpoint: str | Path, size: int) -> None:
         """Before the two models' logits are compared. Their added tokens may have other names."""
-        tokenizers = [hub.read_tokenizer(folder) for folder in (self.folder, Path(checkpoint).expanduser()) if folder]
+        tokenizers = [self.tokenizer(), hub.read_tokenizer(Path(checkpoint).expanduser())]
         maps = [x.get_vocab().items() - x.get_added_vocab().items() for x in tokenizers if x is not None]
         if size != self.config.vocab_size or (len(maps) == 2 and not (maps[0] <= maps[1] or maps[1] <= maps[0])):
             raise BadInput(f"the base model has another vocabulary than {checkpoint}")
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
     def with_layers(self, layers: LayerReaders) -> Self:
         (other := copy.copy(self)).layers = {**self.layers, **layers}
@@ -65,13 +72,17 @@ class BaseModel:
 
     def layer(self, name: str, m: int, n: int) -> Layer:
         layer = self.layers[name](m, n) if name in self.layers else self.weight(f"{name}.weight", m, n)
-        if f"{name}.weight" == EMBEDDING and not isinstance(layer, Tensor) and getattr(layer, "SPARSE", True):
+        if f"{name}.weight" == EMBEDDING and not isinstance(layer, Tensor | Codes) and getattr(layer, "SPARSE", True):
             raise BadInput("an embedding must be dense")
-        if not isinstance(layer, Packed):
+        if not isinstance(layer, Packed | Codes):
             return layer
-        if (layer.rows, layer.columns) != (m, n):
-            raise BadInput(f"its integers are {layer.rows}×{layer.columns}, but the config implies {m}×{n}")
-        return layer.checked(n, {part: layer.tensors[part] for part in layer.STORED})
+        if (shape := (layer.rows, layer.columns) if isinstance(layer, Packed) else layer.codes.shape) != (m, n):
+            raise BadInput(f"its integers are {shape[0]}×{shape[1]}, but the config implies {m}×{n}")
+        return (
+            layer
+            if isinstance(layer, Codes)
+            else layer.checked(n, {part: layer.tensors[part] for part in layer.STORED})
+        )
 
     def original(self, name: str, m: int, n: int) -> Tensor | None:
         """The floats that a layer in another form stands for, if they are here too."""
@@ -82,6 +93,10 @@ class BaseModel:
         match layer := self.layer(name, m, n):
             case DoubleSparseLegacy():
                 return torch.matmul(*layer.dense())
+            case SparsifiedLinear():
+                return layer.to_dense()
+            case Codes():  # by the source's own library, where that decodes them
+                return self.weight(f"{name}.weight", m, n).float()
             case Packed():
                 return layer.floats()
         return layer.float()

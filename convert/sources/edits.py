@@ -9,8 +9,11 @@ from ...sparse_ops import BadInput
 from .names import FIELDS
 from .stock import stock_skeleton
 
-# These libraries move tensors and record outputs through hooks, which change no result.
-PLUMBING = ("accelerate.", "transformers.")
+# These libraries move tensors and record outputs through hooks, which change no result. The last also rounds
+# activations, which the config records.
+PLUMBING = ("accelerate.", "transformers.", "compressed_tensors.")
+# These replace a layer by one of their own, whose tensors say all that it does.
+LAYERS_FROM = ("bitsandbytes.", "gptqmodel.", "compressed_tensors.", "peft.", "transformers.integrations.")
 
 
 def _is_plumbing(function: Any) -> bool:
@@ -18,12 +21,11 @@ def _is_plumbing(function: Any) -> bool:
 
 
 def _edit(module: nn.Module, stock: nn.Module) -> str | None:
-    if type(module).forward is not type(stock).forward:
+    if type(module).forward is not type(stock).forward and not type(module).__module__.startswith(LAYERS_FROM):
         return f"is a {type(module).__name__}, where its config gives a {type(stock).__name__}"
     own_forward = vars(module).get("forward", module.forward)
-    if getattr(own_forward, "__func__", None) is not type(stock).forward and not (
-        hasattr(own_forward, "func") and _is_plumbing(own_forward)
-    ):
+    is_plumbing = hasattr(module, "quantization_scheme") or (hasattr(own_forward, "func") and _is_plumbing(own_forward))
+    if getattr(own_forward, "__func__", None) is not type(module).forward and not is_plumbing:
         return "has had its forward replaced"
     if not all(map(_is_plumbing, [*module._forward_pre_hooks.values(), *module._forward_hooks.values()])):
         return "has a forward hook"

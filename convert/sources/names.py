@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 from ...sparse_ops import BadInput
-from ..checkpoint.config import QUANTISED
 
 T = TypeVar("T")
 
@@ -16,7 +15,8 @@ TRAINING_STATE = re.compile(
 FIELDS = ("a_row_offsets", "a_col_vals", "b_row_offsets", "b_col_vals")  # of the published kernel's layers
 # Tables that follow from the config, and the published kernel's scratch space.
 DERIVED = re.compile(r"(^|\.)(rotary_emb\.((original_)?inv_freq|(cos|sin)_cached)|workspace)$")
-ADAPTER = "merge the adapter into its base model first, with PEFT's merge_and_unload"
+QUANTISED = "it belongs to a quantised layer, but the config has no quantization_config that says of what kind"
+ADAPTER = "save the adapter on its own and give it as --adapter, or merge the adapter with PEFT's merge_and_unload"
 CAUSES = {
     r"\.(qweight|qzeros|g_idx|scales|SCB|weight_packed|\w+_scale(_inv)?|absmax|quant_\w+)(\.|$)": QUANTISED,
     r"lora_|\.base_layer\.|ia3_|\.modules_to_save\.": ADAPTER,

@@ -77,7 +77,7 @@ class _Pickles:
         return tensor
 
 
-def file_readers(*paths: Path) -> Readers:
+def file_readers(*paths: Path, rename: bool = True) -> Readers:
     """Of one file, or of a model's shards, by the names that transformers uses."""
     readers: Readers = {}
     pickles = _Pickles()
@@ -89,7 +89,7 @@ def file_readers(*paths: Path) -> Readers:
                 raise BadInput(f"{path}: an earlier shard holds another {name}. Are they from two models?")
             readers[name] = read
     with about(paths[0]):
-        return stock_names(readers)
+        return stock_names(readers) if rename else readers
 
 
 def _weight_files(path: Path) -> list[Path]:
@@ -106,12 +106,18 @@ def has_weights(folder: Path) -> bool:
     return any((folder / name).exists() for file in WEIGHT_FILES for name in (file, f"{file}.index.json"))
 
 
-def model_readers(name: str | Path, named_file: Any = None) -> Readers:
-    """Of a `save_pretrained` folder or a hub model. Its config may name the file to read."""
+def model_readers(name: str | Path, named_file: Any = None, any_name: bool = False) -> Readers:
+    """Of a `save_pretrained` folder or a hub model. Its config may name the file to read.
+
+    With `any_name`, a lone safetensors file will do: AutoGPTQ names it after its settings.
+    """
     files = [Path(str(named_file).removesuffix(".index.json"))] if named_file else list(map(Path, WEIGHT_FILES))
     for file in files:
         folder = hub.resolve(name, [*hub.SMALL_FILES, f"{file.stem}*{file.suffix}"])
         for path in (folder / file.name, folder / f"{file.name}.index.json"):
             if path.is_file() or path.is_symlink():
                 return file_readers(*_weight_files(path))
+    others = [x for x in hub.list_files(name) if x.endswith(".safetensors") and "/" not in x] if any_name else []
+    if len(others) == 1:
+        return file_readers(hub.resolve(name, others) / others[0])
     raise BadInput(f"{name} has no {' or '.join(map(str, files))}")

@@ -1,4 +1,4 @@
-"""Make a checkpoint from a Llama and its double-sparse factors."""
+"""Make a checkpoint from a model: plain, quantised, pruned, with an adapter or with double-sparse factors."""
 
 import argparse
 
@@ -8,17 +8,18 @@ from samebits.scripts.summary import layers_option, print_summary
 
 
 def base_model_option(parser: argparse.ArgumentParser) -> None:
-    option(parser, "base_model", required=True, metavar="MODEL", help="name or folder: Llama, Mistral, Qwen2 or Qwen3")
+    option(parser, "base_model", required=True, metavar="MODEL", help="a hub name, a folder or a GGUF file")
     revision_option(parser)
 
 
 def bits_option(parser: argparse.ArgumentParser) -> None:
-    option(parser, "bits", type=int, choices=(16, 8), default=16, help="of each weight (default: 16)")
+    option(parser, "bits", type=int, choices=(16, 8), default=16, help="of each weight that is wider (default: 16)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     base_model_option(parser)
-    option(parser, "tensors_path", metavar="DIR", help="the factors; without them every layer stays dense")
+    option(parser, "adapter", metavar="DIR", help="a LoRA adapter to merge: a hub name or a folder")
+    option(parser, "tensors_path", metavar="DIR", help="double-sparse factors, in the place of the model's layers")
     option(parser, "output", metavar="CKPT", help="the checkpoint folder to write")
     bits_option(parser)
     option(parser, "tensor_type", choices=("legacy", "compressed"), help="the factors' layout (default: detected)")
@@ -36,6 +37,7 @@ def run(args: argparse.Namespace) -> int:
             args.base_model,
             args.tensors_path,
             args.output,
+            adapter=args.adapter,
             bits=args.bits,
             tensor_type=args.tensor_type,
             save_per_layer=args.save_per_layer,

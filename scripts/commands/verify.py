@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from samebits.verify import Verdict
 
 TEXT_TOKENS = 1024
-CHECKPOINT_OPTIONS = ("onnx", "prompt", "text", "base_model", "tensors_path", "report", "reproducer")
+CHECKPOINT_OPTIONS = ("onnx", "prompt", "text", "base_model", "tensors_path", "adapter", "report", "reproducer")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(parser, "expect", metavar="HASH", help="the output hash that someone else got")
     option(parser, "base_model", metavar="MODEL", help="rebuild from the sources, and compare with stock float32")
     option(parser, "tensors_path", metavar="DIR", help="the factors that go with --base_model")
+    option(parser, "adapter", metavar="DIR", help="the adapter that goes with --base_model")
     option(parser, "receipt", type=Path, metavar="FILE", help="if all runs agree, write a receipt")
     option(
         parser, "report", type=with_suffix(".html", ".xlsx", ".csv"), metavar="FILE", help="write .html, .xlsx or .csv"
@@ -115,6 +116,7 @@ def _of_checkpoint(args: argparse.Namespace, ranks: "Ranks", say: Callable[[str]
         seed=args.seed or 0,
         expect=args.expect,
         base_model=args.base_model,
+        adapter=args.adapter,
         tensors_path=args.tensors_path,
         with_receipt=args.receipt is not None,
         status=say,
@@ -131,7 +133,9 @@ def run(args: argparse.Namespace) -> int:
     else:
         refuse_unused(args, "a checkpoint; --inputs goes with an ONNX model", "inputs")
     refuse_unused(
-        args, "--replay", *("tokens", "expect", "base_model", "tensors_path", "receipt") if args.replay else ()
+        args,
+        "--replay",
+        *("tokens", "expect", "base_model", "tensors_path", "adapter", "receipt") if args.replay else (),
     )
     ranks = Ranks() if is_graph else join_ranks()
     with ExitStack() as stack, status() as say:

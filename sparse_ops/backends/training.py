@@ -12,7 +12,7 @@ from .. import formats
 from ..batch import Batch
 from ..errors import BadInput
 from ..formats.packed import Packed
-from ..formats.sparse import Sparse16
+from ..formats.sparse import Sparse16, SparseFp8
 from ..general import functions, kernels, layers
 from ..general import operations as exact
 from ..general.randomness import dropout
@@ -67,7 +67,7 @@ class Training:
         self.factors: dict[str, Factor] = {}
         self._weights: dict[int, Factor | Tensor] = {}
         for name, matrix in matrices:
-            if isinstance(matrix, Sparse16):
+            if isinstance(matrix, Sparse16) and not isinstance(matrix, SparseFp8):  # whose codes are kept
                 self.factors[name] = Factor(matrix, device)
             self._weights[matrix.scales.data_ptr()] = self.factors.get(name) or matrix.floats().to(device)
         self.use_dropout(0.0, "")

@@ -105,6 +105,8 @@ INLINE Shorts zip_high(Shorts a, Shorts b);                 // and a4 b4 ... a7 
 INLINE Ints4 lane_sums(Ints a, Ints b, Ints c, Ints d);
 INLINE Shorts widen(const int8_t* values);                  // in whatever form `times` takes
 template <int EACH> INLINE Shorts times(Shorts widened, const uint8_t* multipliers);  // one for EACH shorts
+INLINE Shorts rounded_product(Shorts a, Shorts b);          // (a * b + 2^14) >> 15, unless both are -2^15
+INLINE Shorts pick(const int16_t* sixteen, Shorts places);
 // Spreads values over the set bits of a mask, widening 8-bit ones, and steps past those that it used. It takes
 // EXPANDED<Value> bits, and calls use(first bit, vector) for each SHORTS of them.
 template <class Value, class Use> INLINE void expand(const Value*& values, const uint8_t* mask, Use use);

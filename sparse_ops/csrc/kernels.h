@@ -29,7 +29,18 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 namespace samebits {
 
 // The `TAG` of each class in formats/.
-enum Format : int64_t { DENSE_16, SPARSE_16, DENSE_8, SPARSE_8, INT_8, CODED, FORMAT_COUNT };
+enum Format : int64_t { DENSE_16, SPARSE_16, DENSE_8, SPARSE_8, INT_8, CODED, GROUPED, SPARSE_FP8, FORMAT_COUNT };
+
+// What a GROUPED matrix has beside its codes. No slack follows these arrays, so each comes with its end.
+struct Groups {
+    Index parts;  // 2 with offsets
+    Index count, block_count;
+    int shift;          // a group has GROUP << shift columns
+    const void *terms, *terms_end;       // [rows][parts][count]: int8 if there are blocks, or else int16
+    const int16_t *blocks, *blocks_end;  // [rows][parts][block_count], or null
+    const int16_t* levels;               // null if they are evenly spaced
+    const int32_t* order;                // null if the columns are in the input's order
+};
 
 // Row-major weights, as the checkpoint stores them. A word of elements can be read before the first value, and a
 // padded row and a word after the last, so no mask, however damaged, takes a kernel out of bounds.
@@ -45,10 +56,13 @@ struct Matrix {
     const uint16_t* column_scales;  // under the byte rule: bfloat16
     const uint8_t* tables;          // if coded: [rows][words]
     const int8_t* levels;           // if coded: [256][WORD]
+    const int16_t* gains;           // if sparse FP8, whose levels are in `groups`: [rows]
+    Groups groups;
 
-    constexpr bool sparse() const { return format == SPARSE_16 || format == SPARSE_8; }
+    constexpr bool sparse() const { return format == SPARSE_16 || format == SPARSE_8 || format == SPARSE_FP8; }
     constexpr bool narrow() const { return format == DENSE_8 || format == SPARSE_8; }
     constexpr bool byte_rule() const { return format == INT_8 || format == CODED; }
+    constexpr bool in_words() const { return byte_rule() || format == GROUPED; }  // of 8 * bits bytes each
     constexpr Index value_bytes() const { return bits == 16 ? 2 : 1; }
 };
 
@@ -113,11 +127,13 @@ struct Kernels {
     float tile_slope;
 
     float (*quantise)(const float* x, Index n, int16_t* q);  // fills q to a multiple of WORD; returns the scale
-    void (*pack_rows)(const float* x, Index tokens, Index n, int16_t* q, float* scales);
+    void (*pack_rows)(const float* x, Index tokens, const Matrix&, int16_t* q, float* scales);
     void (*row_product)(const Product&, Index first_row, Index last_row);
     // Quantises up to tile_tokens vectors into a tile. Scratch: 32 padded rows of int16.
-    void (*pack_tile)(const float* x, Index tokens, Index n, Layout, int16_t* tile, float* scales, void* scratch);
+    void (*pack_tile)(const float* x, Index tokens, const Matrix&, Layout, int16_t* tile, float* scales, void* scratch);
     void (*tile_product)(const Product&, Index first_row, Index last_row, void* scratch);
+    void (*grouped_row)(const Matrix&, Index row, float* y);
+    float (*largest_block)(const Matrix&, Index row);  // of a GROUPED row's squared norms
 
     Index panel_rows, panel_tokens;  // panels beat rows from panel_tokens up
     ByteToken (*quantise_bytes)(const float* x, const Matrix&, int8_t* q, void* scratch);

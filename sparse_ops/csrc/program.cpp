@@ -42,6 +42,7 @@ void execute(const Step& s, const Worker& w) {
     switch (s.op) {
     case EMBED: return embed(s, w);
     case LINEAR: return s.matrix.byte_rule() ? byte_linear(s, w) : linear(s, w);
+    case MEASURE: return measure(s, w);
     case ROTARY: return rotary(s, w);
     case STORE: return store_keys(s, w);
     case ATTEND: return attend(s, w);
@@ -92,7 +93,8 @@ int run(const char* isa, int threads, const Instruction* code, Index instruction
         if (s.op == LINEAR) {
             const Matrix& m = s.matrix;
             needs = (m.byte_rule() ? plan_byte_linear : plan_linear)(s, i ? &steps.back() : nullptr, kernels, shape.tokens);
-            used |= (m.byte_rule() ? BYTE_ROWS : m.sparse() ? SPARSE_ROWS : DENSE_ROWS) << (s.layout != Layout::ROWS);
+            const int kind = m.byte_rule() ? BYTE_ROWS : m.format == GROUPED ? GROUPED_ROWS : m.sparse() ? SPARSE_ROWS : DENSE_ROWS;
+            used |= kind << (s.layout != Layout::ROWS);
         } else if (s.op == ATTEND) {
             const Index keys = round_up(shape.keys, PAGE);
             needs.own = attend_scratch(keys) + keys * sizeof(int32_t);

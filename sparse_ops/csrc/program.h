@@ -9,7 +9,7 @@
 namespace samebits {
 
 enum Op : int64_t {
-    EMBED, LINEAR, RMS_NORM, ROTARY, ROTATE, STORE, ATTEND, GATE, ADD,
+    EMBED, LINEAR, RMS_NORM, ROTARY, ROTATE, STORE, ATTEND, GATE, ADD, MEASURE,
     PRODUCT, TOTAL, EVALUATE,  // the general arithmetic's, each of which is a whole program
 };
 
@@ -17,7 +17,7 @@ struct Instruction {
     int64_t op;
     int64_t starts_stage;  // the instructions of a stage do not depend on each other
     int64_t sizes[10];
-    int64_t operands[8];  // buffer numbers, or -1 for none
+    int64_t operands[9];  // buffer numbers, or -1 for none
 };
 
 struct Buffer {
@@ -32,7 +32,10 @@ struct Shape {
 };
 
 // Bits of `run`'s result: the product kernels that ran.
-enum Used { SPARSE_ROWS = 1, SPARSE_TILES = 2, DENSE_ROWS = 4, DENSE_TILES = 8, BYTE_ROWS = 16, BYTE_PANELS = 32 };
+enum Used {
+    SPARSE_ROWS = 1, SPARSE_TILES = 2, DENSE_ROWS = 4, DENSE_TILES = 8, BYTE_ROWS = 16, BYTE_PANELS = 32,
+    GROUPED_ROWS = 64, GROUPED_TILES = 128,
+};
 
 // The instruction sets that this processor can run, fastest first.
 std::vector<const Kernels*> instruction_sets();

@@ -68,6 +68,7 @@ void wait_for_linear(const Step&, const Worker&);
 void linear(const Step&, const Worker&);
 void byte_linear(const Step&, const Worker&);
 void embed(const Step&, const Worker&);
+void measure(const Step&, const Worker&);
 
 void rotary(const Step&, const Worker&);
 void store_keys(const Step&, const Worker&);

@@ -6,11 +6,14 @@ from torch import Tensor
 
 from ..errors import BadInput
 from .dense import Dense8, Dense16
+from .grouped import Grouped
 from .low_bit import Coded, Int8
 from .packed import Packed, Tensors
-from .sparse import Sparse8, Sparse16
+from .sparse import Sparse8, Sparse16, SparseFp8
 
-FORMATS: dict[int, type[Packed]] = {x.TAG: x for x in (Dense16, Sparse16, Dense8, Sparse8, Int8, Coded)}
+FORMATS: dict[int, type[Packed]] = {
+    x.TAG: x for x in (Dense16, Sparse16, Dense8, Sparse8, Int8, Coded, Grouped, SparseFp8)
+}
 
 
 def stored_names(prefix: str, names: Collection[str]) -> dict[str, str]:
@@ -33,7 +36,7 @@ def checked(columns: int, stored: Tensors) -> Packed:
 
 def quantise(weight: Tensor, sparse: bool, bits: int = 16) -> Packed:
     """Into the oldest format of that width, among those that need no calibration."""
-    choices = {x.BITS: x for x in reversed(FORMATS.values()) if sparse == x.SPARSE and not issubclass(x, Int8)}
+    choices = {x.BITS: x for x in reversed(FORMATS.values()) if sparse == x.SPARSE and issubclass(x, Dense16)}
     if bits not in choices:
         raise BadInput(f"bits must be {' or '.join(map(str, sorted(choices)))}, not {bits}")
     return choices[bits].quantise(weight)

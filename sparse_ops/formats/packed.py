@@ -109,8 +109,13 @@ class Packed(ABC):
         check_finite(weight, "the weight")
         chunks = (weight[rows].detach().to("cpu", torch.float32).contiguous() for rows in row_chunks(*weight.shape))
         parts = [cls.encode(chunk) for chunk in chunks]
-        joined = {name: torch.cat([part[name] for part in parts]) for name in cls.STORED if name not in cls.BY_COLUMN}
-        return cls.checked(weight.shape[1], parts[0] | joined)
+        return cls.joined(weight.shape[1], parts)
+
+    @classmethod
+    def joined(cls, columns: int, parts: list[Tensors]) -> Self:
+        """From the stored tensors of one run of rows after another."""
+        by_row = {name: torch.cat([part[name] for part in parts]) for name in cls.STORED if name not in cls.BY_COLUMN}
+        return cls.checked(columns, parts[0] | by_row)
 
     @classmethod
     def checked(cls, columns: int, stored: Tensors) -> Self:
@@ -141,12 +146,23 @@ class Packed(ABC):
         """How many weights it stores: the non-zeros, if it is sparse."""
         return self.values.numel()
 
+    @property
+    def order(self) -> Tensor | None:
+        """The input's column that each column of `integers` meets, if they are not in the same order."""
+        return None
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """What the native kernels are told beside its tensors."""
+        return self.rows, self.columns, self.TAG, self.bits
+
     def quantise_input(self, x: Tensor) -> arithmetic.Quantised:
         """With `integers`, the rule of its product."""
-        return arithmetic.quantise(x)
+        return arithmetic.quantise(x if self.order is None else x[..., self.order])
 
     def floats(self, rows: slice | Tensor = slice(None)) -> Tensor:
-        return self.integers(rows).float() * self.scales[rows].unsqueeze(-1)
+        floats = self.integers(rows).float() * self.scales[rows].unsqueeze(-1)
+        return floats if self.order is None else floats[..., self.order.argsort()]
 
     def holding(self, **tensors: Tensor) -> Self:
         return replace(self, tensors={**self.tensors, **tensors})

@@ -11,7 +11,8 @@ from torch.nn.functional import pad
 
 from .. import arithmetic
 from ..errors import BadInput
-from .dense import Dense8, Dense16
+from .codes import BLOCK_NORM, FP8_LEVELS, FP8_UNIT, LARGEST, Codes, listed_levels, rounded_product
+from .dense import GROUP, Dense8, Dense16
 from .packed import WORD, Tensors, check_form, padded, row_chunks
 from .runs import Runs
 
@@ -99,3 +100,55 @@ class Sparse16(Dense16):
 class Sparse8(Sparse16, Dense8):
     TAG = 3
     STORED, OPERANDS = ("values", "scales", "mask", "multipliers"), ("multipliers", "mask", "row_offsets")
+
+    @classmethod
+    def of(cls, given: Codes) -> Self:
+        """From codes with one step a row and no offsets, which it holds exactly."""
+        (rows, columns), scales = given.codes.shape, given.terms[:, 0, 0].contiguous()
+        ones = torch.ones(rows, padded(columns) // GROUP, dtype=torch.uint8)
+        values = (given.codes - 2 ** (given.bits - 1)).view(torch.int8)
+        return cls.checked(columns, cls.without_zeros({"values": values, "scales": scales, "multipliers": ones}))
+
+
+class SparseFp8(Sparse16):
+    """`values` is the bytes of E4M3. An integer is the `rounded_product` of its level and its row's int16 `gains`."""
+
+    TAG, BITS, VERSION = 7, 8, 2
+    STORED, OPERANDS = ("values", "scales", "mask", "gains"), ("gains", "levels", "mask", "row_offsets")
+    VALUE = torch.uint8
+
+    @classmethod
+    def _rows(cls, given: Codes, rows: slice) -> Tensors:
+        real, codes = given.terms[rows, 0, :1] * FP8_UNIT, given.codes[rows]
+        least = arithmetic.divide(real.abs(), LARGEST - 1.0)
+        scales = torch.maximum(arithmetic.quantise(given.sorted_floats(rows), BLOCK_NORM).scale, least)
+        gains = (real / scales).round().short()
+        return {"values": codes * (codes != 128), "scales": scales[:, 0], "gains": gains[:, 0]}  # 128 is -0
+
+    @classmethod
+    def of(cls, given: Codes) -> Self:
+        """From FP8 codes with one step a row."""
+        parts = [cls.without_zeros(cls._rows(given, rows)) for rows in row_chunks(*given.codes.shape)]
+        return cls.joined(given.codes.shape[1], parts)
+
+    @classmethod
+    def round(cls, weight: Tensor) -> Tensors:
+        steps = arithmetic.divide(weight.abs().amax(1, keepdim=True), 448.0).clamp(min=arithmetic.TINY)
+        return cls._rows(Codes.of_fp8((weight / steps).to(torch.float8_e4m3fn), weight.shape[1], steps), slice(None))
+
+    def check(self) -> Self:
+        check_form("gains", self.tensors["gains"], torch.int16, self.rows)
+        with torch.inference_mode(False):
+            levels = torch.tensor(FP8_LEVELS, dtype=torch.int16, device=self.scales.device)
+        return super(SparseFp8, self.holding(levels=levels)).check()
+
+    def _scaled(self, values: Tensor, gains: Tensor) -> Tensor:
+        return rounded_product(listed_levels(self.tensors["levels"].to(values.device))[values.int()], gains)
+
+    def integers(self, rows: slice | Tensor = slice(None)) -> Tensor:
+        return self._scaled(self._dense_values(rows), self.tensors["gains"][rows, None])
+
+    def _stored_integers(self, rows: slice) -> tuple[np.ndarray, np.ndarray]:
+        values, counts = self._stored_values(rows)
+        gains = self.tensors["gains"][rows].cpu().numpy().repeat(counts.sum(1, dtype=np.int64))
+        return self._scaled(torch.from_numpy(values), torch.from_numpy(gains)).numpy(), counts

@@ -154,6 +154,8 @@ class SparsifiedLinear(Linear):
 
 class Embedding(Weighted):
     def __init__(self, matrix: Matrix) -> None:
+        if matrix.is_reordered:
+            raise BadInput("an embedding's columns must be in their order")
         super().__init__()
         self.matrix = matrix
         self.num_embeddings, self.embedding_dim = matrix.rows, matrix.columns

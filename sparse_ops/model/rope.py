@@ -50,9 +50,11 @@ def _yarn_amplitude(given: dict[str, Decimal]) -> Decimal:
 def make_rotary(parameters: dict[str, Any], head_dim: int, max_positions: int) -> Rotary:
     """From a config's `rope_parameters`."""
     kind = parameters.get("rope_type", "default")
-    if kind in ("dynamic", "longrope"):
+    divisors = parameters.get("short_factor")
+    is_fixed = divisors == parameters.get("long_factor") and "attention_factor" in parameters
+    if kind == "dynamic" or (kind == "longrope" and not is_fixed):
         raise BadInput(f"RoPE scaling '{kind}' is unsupported: it changes earlier positions as the text grows")
-    if kind not in ("default", "linear", "llama3", "yarn"):
+    if kind not in ("default", "linear", "llama3", "yarn", "longrope"):
         raise BadInput(f"RoPE scaling '{kind}' is unsupported; default, linear, llama3 and yarn work")
     given = {key: Decimal(value) for key, value in parameters.items() if isinstance(value, int | float)}
     if given.get("partial_rotary_factor", 1) != 1:
@@ -65,9 +67,12 @@ def make_rotary(parameters: dict[str, Any], head_dim: int, max_positions: int) -
                 frequencies = [frequency / given["factor"] for frequency in frequencies]
             elif kind == "llama3":
                 frequencies = _llama3(frequencies, given)
+            elif kind == "longrope":
+                frequencies = [x / Decimal(by) for x, by in zip(frequencies, divisors or (), strict=True)]
+                amplitude = given["attention_factor"]
             elif kind == "yarn":
                 given.setdefault("factor", max_positions / given["original_max_position_embeddings"])
                 frequencies, amplitude = _yarn(frequencies, given), _yarn_amplitude(given)
-    except (KeyError, ArithmeticError) as error:
+    except (KeyError, ArithmeticError, TypeError, ValueError) as error:
         raise BadInput(f"the RoPE settings {parameters} are incomplete or out of range ({error!r})") from error
     return Rotary(*(torch.tensor([float(x) for x in xs], dtype=torch.float32) for xs in (frequencies, [amplitude])))

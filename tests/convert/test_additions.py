@@ -12,7 +12,7 @@ from samebits.convert import convert, export_hf, export_onnx, load, sources
 from samebits.convert.families import FAMILIES
 from samebits.convert.families.llama import QKV, like_llama
 from samebits.convert.sources.base import BaseModel
-from samebits.convert.sources.floats import open_floats
+from samebits.convert.sources.folders import open_folder
 from samebits.convert.synthetic import write_sources
 from samebits.sparse_ops import BadInput, DenseLinear, Reference, arithmetic, formats, seeded, use_backend
 from samebits.sparse_ops.backends.table import BACKENDS, Entry
@@ -82,7 +82,7 @@ def test_a_format(files, monkeypatch):
     [(UP, (48, 80), "48×80"), ("model.embed_tokens", (64, 48), "must be dense"), (f"{UP}s", (80, 48), "no place")],
 )
 def test_a_source_is_checked(files, monkeypatch, name, shape, message):
-    floats, layers = open_floats(files.base), {name: lambda *_: formats.quantise(seeded.uniform(shape, 0), sparse=True)}
+    floats, layers = open_folder(files.base), {name: lambda *_: formats.quantise(seeded.uniform(shape, 0), sparse=True)}
     monkeypatch.setattr(sources, "SOURCES", [lambda _: BaseModel(floats.stock_config, floats.readers, layers=layers)])
     with pytest.raises(BadInput, match=message):
         convert(files.base, None, files.root / "c")
@@ -94,7 +94,7 @@ def test_a_source_of_integers(files, monkeypatch):
     def open_mixed(name):
         if not str(name).endswith(".mixed"):
             return None
-        floats = open_floats(name)
+        floats = open_folder(name)
         readers = {key: read for key, read in floats.readers.items() if key != f"{UP}.weight"}
         return BaseModel(floats.stock_config, readers, layers={UP: lambda m, n: integers})
 

@@ -67,7 +67,7 @@ class Emitter:
         self.names = {tensor.data_ptr(): name for name, tensor in tensors.items()}
         self.initializers: Initializers = {}
         self.functions: dict[str, FunctionProto] = {}
-        self.quantised: dict[Any, list[Name]] = {}  # by input, and under the byte rule by column scales too
+        self.quantised: dict[Any, list[Name]] = {}  # by input, and by any column scales or order
 
     def _call(self, function: Callable[..., Any], *inputs: Any) -> Any:
         name = function.__name__
@@ -101,6 +101,12 @@ class Emitter:
         scales = onnx_ir.tensor(matrix.column_scales.float().cpu().numpy())
         return self._lazy(matrix, "column_scales", lambda: scales, scales.dtype, [matrix.columns])
 
+    def _in_order(self, x: Name, matrix: Packed) -> Name:
+        if matrix.order is None:
+            return x
+        order = onnx_ir.tensor(matrix.order.cpu().numpy())
+        return self.graph.Gather(x, self._lazy(matrix, "order", lambda: order, order.dtype, [matrix.columns]), axis=-1)
+
     def _runs(self, matrix: Packed) -> list[tuple[Name, Name]]:
         """The two planes of each run of columns."""
         runs = enumerate(slice(x, x + PRODUCT_COLUMNS) for x in range(0, matrix.columns, PRODUCT_COLUMNS))
@@ -124,9 +130,9 @@ class Emitter:
     def _product(self, x: Name, matrix: Packed) -> Name:
         if type(matrix).quantise_input is not Packed.quantise_input:
             raise BadInput(f"an export has no function for the product of the format {type(matrix).__name__}")
-        if x not in self.quantised:
-            self.quantised[x] = self._call(functions.Quantise, x)
-        (x, token_scale), runs = self.quantised[x], self._runs(matrix)
+        if (key := x if matrix.order is None else (x, "order", tensor_digest(matrix.order))) not in self.quantised:
+            self.quantised[key] = self._call(functions.Quantise, self._in_order(x, matrix))
+        (x, token_scale), runs = self.quantised[key], self._runs(matrix)
         sums, offsets = None, self._plane(matrix, "offsets", 2, slice(None))
         for i, planes in enumerate(runs):
             part = (

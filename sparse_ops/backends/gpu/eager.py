@@ -1,5 +1,6 @@
 """The Triton back end: each operation is launched as it is called."""
 
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -7,10 +8,11 @@ from torch import Tensor
 
 from ...batch import Batch
 from ...errors import BadInput
+from ...formats.grouped import Grouped
 from ...formats.low_bit import Int8
 from ...formats.packed import Packed
 from ...formats.sparse import Sparse16
-from . import elementwise, low_bit, rows, tiles, vectors
+from . import elementwise, grouped, low_bit, rows, tiles, vectors
 from .attention import DeviceSlots, device_table
 from .launch import INTERPRETED
 
@@ -52,23 +54,34 @@ class Triton:
 
     def embed(self, ids: Tensor, matrix: Packed) -> Tensor:
         ids = _operands(ids, matrix.scales)[0]
+        if isinstance(matrix, Grouped):
+            return grouped.embed(ids, matrix)
         return low_bit.embed(ids, matrix) if isinstance(matrix, Int8) else elementwise.embed(ids, matrix)
 
     def linear(self, x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
         x, _, *biases = _operands(x, matrix.scales, *([] if bias is None else [bias]))
         _expect(x.shape[-1] == matrix.columns and all(b.shape == (matrix.rows,) for b in biases), "linear", x, *biases)
-        flat, bias = x.view(-1, matrix.columns), biases[0] if biases else None
+        y = self._product(x.view(-1, matrix.columns), matrix, biases[0] if biases else None)
+        return y.view(*x.shape[:-1], matrix.rows)
+
+    def _product(self, x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
         if isinstance(matrix, Int8):
             self.note("byte tiles")
-            return low_bit.product(flat, matrix, bias).view(*x.shape[:-1], matrix.rows)
+            return low_bit.product(x, matrix, bias)
+        few = 0 < len(x) <= FEW_TOKENS
+        if isinstance(matrix, Grouped):
+            self.note(f"grouped {'rows' if few else 'tiles'}")
+            x = x if matrix.order is None else x.index_select(1, matrix.order)
+            return (
+                grouped.few_tokens(x, matrix, bias)
+                if few
+                else tiles.product(x, matrix, partial(grouped.expand, matrix), bias)
+            )
         runs = matrix.runs if isinstance(matrix, Sparse16) else None
-        few = 0 < len(flat) <= FEW_TOKENS
         self.note(f"{'sparse' if runs else 'dense'} {'rows' if few else 'tiles'}")
         if not few:
-            y = tiles.product(flat, matrix, runs, bias)
-        else:
-            y = rows.sparse_product(flat, runs, matrix.scales, bias) if runs else rows.dense_product(flat, matrix, bias)
-        return y.view(*x.shape[:-1], matrix.rows)
+            return tiles.product(x, matrix, partial(tiles.expand, matrix, runs), bias)
+        return rows.sparse_product(x, runs, matrix.scales, bias) if runs else rows.dense_product(x, matrix, bias)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: Tensor) -> Tensor:
         _expect(weight.shape == x.shape[-1:] and eps.numel() == 1, "rms_norm", x, weight, eps)

@@ -1,5 +1,7 @@
 """Products for many tokens: weights and inputs as two signed bytes each, multiplied on int8 tensor cores."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -128,16 +130,22 @@ def _tile(tokens: int, device: torch.device) -> dict[str, int]:
     return {"ROWS": 64, "TOKENS": 128, "DEPTH": depth, "num_warps": 8, "num_stages": 4}
 
 
-def product(x: Tensor, matrix: Packed, runs: Runs | None, bias: Tensor | None) -> Tensor:
+def expand(matrix: Packed, runs: Runs | None, planes: Tensor, totals: Tensor, first: int) -> None:
+    rows, _, width = planes.shape
+    stored = (runs.values, None, runs.mask, runs.offsets) if runs else (*dense_operands(matrix), None, None)
+    sizes = (first, rows, matrix.columns, width, matrix.TAG)
+    launch(_expand, (triton.cdiv(rows, EXPAND["ROWS"]),), planes, totals, *stored, *sizes, **EXPAND)
+
+
+def product(x: Tensor, matrix: Packed, expand: Callable[[Tensor, Tensor, int], None], bias: Tensor | None) -> Tensor:
+    """`expand` writes the digits and the sums of some rows, from the one that it is given."""
     (tokens, n), m = x.shape, matrix.rows
     width, tile = triton.cdiv(n, ALIGNMENT) * ALIGNMENT, _tile(tokens, x.device)
     y, inputs, step = x.new_empty(tokens, m), quantise_digits(x, width), EXPANDED // width // 128 * 128
-    stored = (runs.values, None, runs.mask, runs.offsets) if runs else (*dense_operands(matrix), None, None)
     for first in range(0, m, step):
         rows = min(step, m - first)
         weights = x.new_empty(rows, 2, width, dtype=torch.int8), x.new_empty(rows, dtype=torch.int32)
-        sizes = (first, rows, n, width, matrix.TAG)
-        launch(_expand, (triton.cdiv(rows, EXPAND["ROWS"]),), *weights, *stored, *sizes, **EXPAND)
+        expand(*weights, first)
         grid = (triton.cdiv(rows, tile["ROWS"]) * triton.cdiv(tokens, tile["TOKENS"]),)
         launch(_multiply, grid, *inputs, *weights, matrix.scales, bias, y, tokens, first, rows, m, width, **tile)
     return y

@@ -14,8 +14,8 @@ from ...batch import Value
 from ...errors import BadInput
 from ...formats.packed import Packed, slack, with_slack
 
-Op = IntEnum("Op", "EMBED LINEAR RMS_NORM ROTARY ROTATE STORE ATTEND GATE ADD PRODUCT TOTAL EVALUATE", start=0)
-SIZES, OPERANDS = 10, 8
+Op = IntEnum("Op", "EMBED LINEAR RMS_NORM ROTARY ROTATE STORE ATTEND GATE ADD MEASURE PRODUCT TOTAL EVALUATE", start=0)
+SIZES, OPERANDS = 10, 9
 
 
 class Padded(NamedTuple):
@@ -58,11 +58,7 @@ def as_operand(x: Value, dtype: torch.dtype = torch.float32) -> Value:
     return x.to(dtype).contiguous()
 
 
-def _sizes(m: Packed) -> tuple[int, ...]:
-    return m.rows, m.columns, m.TAG, m.bits
-
-
-def _matrix_operands(m: Packed) -> list[Any]:
+def matrix_operands(m: Packed) -> list[Any]:
     values = Padded(with_slack(m.values, m.columns), *slack(m.columns))
     return [as_operand(m.scales), values, *(m.tensors[name].contiguous() for name in m.OPERANDS)]
 
@@ -75,11 +71,11 @@ class Assembler(ABC):
         """Issues an instruction whose operands are x, a new output with `width` floats a token, and `others`."""
 
     def embed(self, ids: Value, matrix: Packed) -> Value:
-        sizes, others = _sizes(matrix), [None, *_matrix_operands(matrix)]
+        sizes, others = matrix.sizes, [None, *matrix_operands(matrix)]
         return self.emit(Op.EMBED, sizes, as_operand(ids, torch.int64), matrix.columns, others)
 
     def linear(self, x: Value, matrix: Packed, bias: Tensor | None) -> Value:
-        sizes, others = _sizes(matrix), [as_operand(bias), *_matrix_operands(matrix)]
+        sizes, others = matrix.sizes, [as_operand(bias), *matrix_operands(matrix)]
         return self.emit(Op.LINEAR, sizes, as_operand(x), matrix.rows, others)
 
     def rotary(self, positions: Value, frequencies: Tensor, amplitude: Tensor) -> Value:

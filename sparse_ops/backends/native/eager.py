@@ -21,6 +21,8 @@ PRODUCT_KERNELS = (
     "dense tiles",
     "byte rows",
     "byte panels",
+    "grouped rows",
+    "grouped tiles",
 )  # `Used` in program.h
 
 

@@ -6,6 +6,27 @@ namespace {
 
 constexpr Index MAX_WIDTH = 1 << 17, MAX_ROWS = 1 << 24, MAX_KEYS = 1 << 20;
 
+Groups check_groups(const Operands& in, const Matrix& m) {
+    Groups g{};
+    const Index size = in.size(4, STRETCH, "size of a group", GROUP), width = m.words * WORD;
+    require(!(size & (size - 1)) && m.bits != 7, "size of a group, or of a code");
+    g.shift = __builtin_ctzll(size / GROUP);
+    g.parts = in.size(5, 2, "number of terms");
+    g.count = ceil_div(width, size);
+    const Index terms = m.rows * g.parts * g.count;
+    if (in.has(6)) {
+        g.block_count = ceil_div(width, BLOCK);
+        g.blocks = in.array<int16_t>(6, m.rows * g.parts, g.block_count, "blocks");
+        g.blocks_end = g.blocks + m.rows * g.parts * g.block_count;
+    }
+    g.terms = g.blocks ? static_cast<void*>(in.array<int8_t>(5, 1, terms, "groups")) : in.array<int16_t>(5, 1, terms, "groups");
+    g.terms_end = static_cast<const char*>(g.terms) + terms * (g.blocks ? 1 : 2);
+    require(!in.has(7) || m.bits == 4 || m.bits == 8, "levels");
+    if (in.has(7)) g.levels = in.array<int16_t>(7, 1, 4 * m.bits, "levels");
+    if (in.has(8)) g.order = in.array<int32_t>(8, 1, m.columns, "order");
+    return g;
+}
+
 // Operands 3 and 4 are the scales and the values. A format's other tensors follow, in the order of its `OPERANDS`.
 Matrix check_matrix(const Operands& in) {
     Matrix m{};
@@ -14,11 +35,13 @@ Matrix check_matrix(const Operands& in) {
     m.format = Format(in.size(2, FORMAT_COUNT - 1, "format", 0));
     m.words = ceil_div(m.columns, WORD);
     m.scales = in.array<float>(3, 1, m.rows, "row scales");
-    m.bits = m.format == CODED ? in.size(3, 6, "width of a code", 2) : m.narrow() || m.format == INT_8 ? 8 : 16;
+    if (m.format == CODED || m.format == GROUPED) m.bits = in.size(3, m.format == CODED ? 6 : 8, "width of a code", 2);
+    else m.bits = m.format == DENSE_16 || m.format == SPARSE_16 ? 16 : 8;
     if (m.bits == 16) m.values = in.array<int16_t>(4, 1, WORD, "values") + WORD;
     else m.values = in.array<int8_t>(4, 1, WORD, "values") + WORD;
     m.count = in.buffer(4, "values").bytes / m.value_bytes() - (m.words + 2) * WORD;
-    require(m.sparse() ? m.count >= 0 : m.count == m.rows * (m.byte_rule() ? m.words * 8 * m.bits : m.columns), "values");
+    require(m.sparse() ? m.count >= 0 : m.count == m.rows * (m.in_words() ? m.words * 8 * m.bits : m.columns), "values");
+    if (m.format == GROUPED) m.groups = check_groups(in, m);
     int next = 5;
     if (m.byte_rule()) m.column_scales = in.array<uint16_t>(next++, 1, m.columns, "column scales");
     if (m.format == CODED) {
@@ -26,6 +49,10 @@ Matrix check_matrix(const Operands& in) {
         m.levels = in.array<int8_t>(next, 1, 256 * WORD, "levels");
     }
     if (m.narrow()) m.multipliers = in.array<uint8_t>(next++, 1, m.rows * m.words * (WORD / GROUP), "multipliers");
+    if (m.format == SPARSE_FP8) {
+        m.gains = in.array<int16_t>(next++, 1, m.rows, "gains");
+        m.groups.levels = in.array<int16_t>(next++, 1, 32, "levels");
+    }
     if (m.sparse()) {
         m.mask = in.array<uint8_t>(next++, 1, m.rows * m.words * 8, "mask");
         m.row_offsets = in.array<int64_t>(next, 1, m.rows + 1, "row offsets");
@@ -71,10 +98,16 @@ Step check(const Operands& in, const Shape& shape) {
     switch (s.op) {
     case EMBED:
         s.matrix = check_matrix(in);
-        require(!s.matrix.sparse(), "embedding: it must be dense");
+        require(!s.matrix.sparse() && !s.matrix.groups.order, "embedding: it must be dense, and in order");
         s.ids = in.array<int64_t>(0, 1, tokens, "token ids");
         for (Index t = 0; t < tokens; t++) require(s.ids[t] >= 0 && s.ids[t] < s.matrix.rows, "token id");
         s.y = activations(1, s.matrix.columns);
+        break;
+    case MEASURE:
+        s.matrix = check_matrix(in);
+        require(s.matrix.format == GROUPED, "format");
+        s.ids = in.array<int64_t>(0, 1, tokens, "rows");
+        s.y = activations(1, 1);
         break;
     case LINEAR:
         s.matrix = check_matrix(in);

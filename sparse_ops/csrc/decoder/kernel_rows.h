@@ -26,7 +26,6 @@ struct RowGroup {
 
 template <int TOKENS, class R>
 __attribute__((noinline)) void row_pass(RowGroup& group, const R (&first)[ROW_GROUP], Index first_token) {
-    constexpr int LINES = (R::SPARSE ? 2 : 4) * sizeof(*R::values);  // that a word of the group takes, up to half dense
     const Product& p = group.p;
     const Index words = p.matrix.words;
     const int16_t* x = p.x + first_token * words * WORD;
@@ -35,19 +34,25 @@ __attribute__((noinline)) void row_pass(RowGroup& group, const R (&first)[ROW_GR
     UNROLL for (int r = 0; r < ROW_GROUP; r++) row[r] = first[r];
 
     Ints high[TOKENS][ROW_GROUP] = {}, low[TOKENS][ROW_GROUP] = {};
+    Terms terms[ROW_GROUP];
     Index word = 0;
     do {
         const Index end = lesser(word + STRETCH / WORD, words);
         if constexpr (R::SPARSE) group.mask.step<ROW_GROUP>();
+        if constexpr (R::GROUPED)
+            for (int r = 0; r < ROW_GROUP; r++) terms[r].fill(p.matrix, group.first_row + lesser<Index>(r, group.rows - 1), word);
         do {
-            values.step<LINES>();
+            values.step<R::LINES>();
             UNROLL for (int i = 0; i < WORD; i += R::STEP)
-                UNROLL for (int r = 0; r < ROW_GROUP; r++)
-                    row[r].next(word, i, [&](int at, Shorts w) LAMBDA {
+                UNROLL for (int r = 0; r < ROW_GROUP; r++) {
+                    auto use = [&](int at, Shorts w) LAMBDA {
                         const int16_t* from = x + word * WORD * TOKENS + at;
                         UNROLL for (int t = 0; t < TOKENS; t++)
                             low[t][r] = multiply_add(low[t][r], w, load<Shorts>(from + t * WORD));
-                    });
+                    };
+                    if constexpr (R::GROUPED) row[r].next(word, i, terms[r], use);
+                    else row[r].next(word, i, use);
+                }
         } while (++word < end);
         UNROLL for (int t = 0; t < TOKENS; t++)
             UNROLL for (int r = 0; r < ROW_GROUP; r++) pin(low[t][r]), carry<16>(high[t][r], low[t][r]);
@@ -70,26 +75,29 @@ __attribute__((noinline)) void row_pass(RowGroup& group, const R (&first)[ROW_GR
 // The tokens are dealt evenly to the fewest passes, and each pass's activations are [word][its tokens][WORD].
 constexpr Index tokens_a_pass(Index tokens) { return ceil_div(tokens, ceil_div(tokens, ROW_TOKENS)); }
 
-void pack_rows(const float* x, Index tokens, Index n, int16_t* q, float* scales) {
-    const Index step = tokens_a_pass(tokens), width = round_up(n, WORD);
+void pack_rows(const float* x, Index tokens, const Matrix& m, int16_t* q, float* scales) {
+    const Index step = tokens_a_pass(tokens), width = m.words * WORD;
     for (Index first = 0; first < tokens; first += step)
         for (Index t = 0, count = lesser(step, tokens - first); t < count; t++)
-            scales[first + t] = quantise_words(x + (first + t) * n, n, q + first * width + t * WORD, count * WORD);
+            scales[first + t] = quantise_for(m, x + (first + t) * m.columns, q + first * width + t * WORD, count * WORD);
 }
 
 template <class R> void row_groups(const Product& p, Index first_row, Index last_row) {
     const Matrix& m = p.matrix;
     const Index step = tokens_a_pass(p.tokens), passes = ceil_div(p.tokens, step);
+    const Index row_size = R::GROUPED ? m.words * 8 * m.bits : m.columns;
+    const Index rows_ahead = R::GROUPED ? greater<Index>(ROW_GROUP, PREFETCH_BYTES / row_size) : 0;
     for (Index first = first_row; first < last_row; first += ROW_GROUP) {
         const Index rows = lesser<Index>(ROW_GROUP, m.rows - first);
         R row[ROW_GROUP];
         UNROLL for (int r = 0; r < ROW_GROUP; r++) row[r] = R(m, first + lesser<Index>(r, rows - 1));
-        const Index count = R::SPARSE ? m.row_offsets[first + rows] - m.row_offsets[first] : rows * m.columns;
+        const Index count = R::SPARSE ? m.row_offsets[first + rows] - m.row_offsets[first] : rows * row_size;
         RowGroup group{p, first, rows, Prefetch(row[0].values, count * sizeof(*R::values), PREFETCH_BYTES, passes * m.words),
                        Prefetch(row[0].mask, ROW_GROUP * 8 * m.words, PREFETCH_BYTES / 4, passes * ceil_div(m.columns, STRETCH))};
         if constexpr (R::NARROW)
             for (Index at = 0; at < ROW_GROUP * m.words * WORD / GROUP; at += 64)
                 __builtin_prefetch(row[0].multipliers + PREFETCH_BYTES / 4 + at);
+        if constexpr (R::GROUPED) prefetch_terms(m.groups, first + rows_ahead, ROW_GROUP);
         if constexpr (R::SPARSE) __builtin_prefetch(m.row_offsets + first + 32);
         __builtin_prefetch(m.scales + first + 32);
         for (Index token = 0; token < p.tokens; token += step)
@@ -99,5 +107,6 @@ template <class R> void row_groups(const Product& p, Index first_row, Index last
 }
 
 void row_product(const Product& p, Index first_row, Index last_row) {
-    with_row_type(p.matrix, [&](auto form) { row_groups<decltype(form)>(p, first_row, last_row); });
+    auto run = [&](auto form) { row_groups<decltype(form)>(p, first_row, last_row); };
+    p.matrix.format == GROUPED ? with_grouped_row_type(p.matrix, run) : with_row_type(p.matrix, run);
 }

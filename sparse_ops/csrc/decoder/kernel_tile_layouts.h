@@ -13,12 +13,13 @@ constexpr int token_at(Layout layout, int vector, int lane) {
     return layout == Layout::COLUMNS ? vector / 2 * SHORTS + place / 2 + place % 2 * LANES : vector * LANES + lane;
 }
 
-template <Layout LAYOUT> void pack_as(const float* x, Index tokens, Index n, int16_t* tile, float* scales, int16_t* q) {
+template <Layout LAYOUT>
+void pack_as(const float* x, Index tokens, const Matrix& m, int16_t* tile, float* scales, int16_t* q) {
     constexpr int HALVES = LAYOUT == Layout::COLUMNS ? 2 : 1, STEP = HALVES * LANES;
-    const Index width = round_up(n, WORD), pitch = width + SHORTS;  // a power of two would crowd one cache set
+    const Index width = m.words * WORD, pitch = width + SHORTS;  // a power of two would crowd one cache set
     for (Index first = 0; first < tokens; first += STEP) {
         const Index count = lesser<Index>(STEP, tokens - first);
-        for (Index t = 0; t < count; t++) scales[first + t] = quantise(x + (first + t) * n, n, q + t * pitch);
+        for (Index t = 0; t < count; t++) scales[first + t] = quantise_for(m, x + (first + t) * m.columns, q + t * pitch);
         memset(q + count * pitch, 0, (STEP - count) * pitch * sizeof *q);
         for (Index column = 0; column < width; column += SHORTS) {
             Ints pairs[HALVES][LANES];
@@ -41,9 +42,9 @@ template <Layout LAYOUT> void pack_as(const float* x, Index tokens, Index n, int
     }
 }
 
-void pack_tile(const float* x, Index tokens, Index n, Layout layout, int16_t* tile, float* scales, void* scratch) {
+void pack_tile(const float* x, Index tokens, const Matrix& m, Layout layout, int16_t* tile, float* scales, void* scratch) {
     auto pack = layout == Layout::PAIRS ? pack_as<Layout::PAIRS> : pack_as<Layout::COLUMNS>;
-    pack(x, tokens, n, tile, scales, static_cast<int16_t*>(scratch));
+    pack(x, tokens, m, tile, scales, static_cast<int16_t*>(scratch));
 }
 
 // One row's sums for one tile.

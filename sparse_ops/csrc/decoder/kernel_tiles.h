@@ -82,6 +82,8 @@ template <class R> struct TileRun {
             memset(out.weights + count, 0, 4 * MOST_CHAINS);
             memset(out.columns + count, 0, 4 * MOST_CHAINS);
             row[r].values = own.values;
+        } else if constexpr (R::GROUPED) {
+            unpack_stretch(p.matrix, own.row, start, out.weights);
         } else {
             for (Index word = start / WORD; word < end / WORD; word++)
                 UNROLL for (int i = 0; i < WORD; i += SHORTS)
@@ -129,7 +131,6 @@ template <class R> struct TileRun {
 };
 
 void tile_product(const Product& p, Index first_row, Index last_row, void* scratch) {
-    with_row_type(p.matrix, [&](auto form) {
-        TileRun<decltype(form)>(p, first_row, last_row - first_row, scratch).run();
-    });
+    auto run = [&](auto form) { TileRun<decltype(form)>(p, first_row, last_row - first_row, scratch).run(); };
+    p.matrix.format == GROUPED ? run(AnyGroupedRow()) : with_row_type(p.matrix, run);
 }

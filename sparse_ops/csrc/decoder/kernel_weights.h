@@ -1,11 +1,18 @@
-// Walks along one row of a Matrix in any of its four forms, giving int16 weights.
+// Walks along one row of a Matrix in one of the dense and sparse forms, giving int16 weights.
 
-template <bool SPARSE_, class Value> struct Row {
-    static constexpr bool SPARSE = SPARSE_, NARROW = sizeof(Value) == 1;
+// Each half of a code's byte picks from a list of its own.
+INLINE Shorts byte_level(const int16_t* levels, Shorts codes) {
+    return rounded_product(pick(levels, codes >> 4 & 15), pick(levels + 16, codes & 15));
+}
+
+template <bool SPARSE_, class Value, bool FP8 = false> struct Row {
+    static constexpr bool SPARSE = SPARSE_, NARROW = sizeof(Value) == 1 && !FP8, GROUPED = false;
     static constexpr int STEP = SPARSE ? EXPANDED<Value> : SHORTS;
+    static constexpr int LINES = (SPARSE ? 2 : 4) * sizeof(Value);  // that a word of four rows takes, up to half dense
 
     const Value* values;
     const uint8_t *mask, *multipliers;
+    const int16_t *levels, *gain;
 
     Row() = default;
 
@@ -14,6 +21,12 @@ template <bool SPARSE_, class Value> struct Row {
         values += SPARSE ? lesser<size_t>(m.row_offsets[row], m.count) : row * m.columns;
         if constexpr (SPARSE) mask = m.mask + row * m.words * 8;
         if constexpr (NARROW) multipliers = m.multipliers + row * m.words * (WORD / GROUP);
+        if constexpr (FP8) levels = m.groups.levels, gain = m.gains + row;
+    }
+
+    INLINE Shorts from_fp8(Shorts widened) const {
+        constexpr uint8_t ONES[] = {1, 1};
+        return rounded_product(byte_level(levels, times<SHORTS>(widened, ONES)), Shorts{} + *gain);
     }
 
     // Calls use(column within the word, weights) for the STEP columns from `i`, zeros included. Past a dense row's
@@ -21,6 +34,7 @@ template <bool SPARSE_, class Value> struct Row {
     template <class Use> INLINE void next(size_t word, int i, Use use) {
         auto scaled = [&](int at, Shorts w) LAMBDA {
             if constexpr (NARROW) w = times<GROUP>(w, multipliers + word * (WORD / GROUP) + (i + at) / GROUP);
+            if constexpr (FP8) w = from_fp8(w);
             use(i + at, w);
         };
         if constexpr (SPARSE) expand(values, mask + word * 8 + i / 8, scaled);
@@ -49,7 +63,10 @@ template <bool SPARSE_, class Value> struct Row {
             }
         if constexpr (!NARROW)
             for (Index i = 0; i < count; i += WORD)
-                UNROLL for (int j = 0; j < WORD; j += SHORTS) store(weights + i + j, load<Shorts>(values + i + j));
+                UNROLL for (int j = 0; j < WORD; j += SHORTS) {
+                    if constexpr (FP8) store(weights + i + j, from_fp8(widen(values + i + j)));
+                    else store(weights + i + j, load<Shorts>(values + i + j));
+                }
         values += count;
         return count;
     }
@@ -68,6 +85,7 @@ template <class F> INLINE void with_row_type(const Matrix& m, F f) {
     case DENSE_16: return f(Row<false, int16_t>());
     case SPARSE_16: return f(Row<true, int16_t>());
     case DENSE_8: return f(Row<false, int8_t>());
+    case SPARSE_FP8: return f(Row<true, int8_t, true>());
     default: return f(Row<true, int8_t>());
     }
 }

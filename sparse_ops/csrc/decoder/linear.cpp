@@ -23,6 +23,11 @@ public:
         __builtin_prefetch(m.scales + row);
         if (m.tables)
             for (Index at = 0; at < 1024; at += 64) __builtin_prefetch(m.tables + row * m.words + at);
+        if (const Groups& g = m.groups; g.terms) {
+            const char* terms = static_cast<const char*>(g.terms) + row * g.parts * g.count * (g.blocks ? 1 : 2);
+            for (Index at = 0; at < 2048; at += 64) __builtin_prefetch(terms + at);
+            for (Index at = 0; at < 256; at += 32) __builtin_prefetch(g.blocks + row * g.parts * g.block_count + at);
+        }
         const Index start = m.sparse() ? std::min<size_t>(m.row_offsets[row], m.count) : row * (m.count / m.rows);
         values = static_cast<const char*>(m.values) + start * m.value_bytes();
         end = values + std::min<Index>((m.count - start) * m.value_bytes(), 128 << 10);
@@ -41,13 +46,31 @@ private:
     const uint8_t* mask = nullptr;
 };
 
+// The tokens' inputs in the matrix's order of columns. Any copy starts `used` bytes into the thread's scratch.
+const float* in_order(const Matrix& m, const float* x, Index tokens, const Worker& w, Index used) {
+    if (!m.groups.order) return x;
+    float* sorted = reinterpret_cast<float*>(w.own + used);
+    for (Index first = 0; first < tokens * m.columns; first += m.columns)
+        for (Index i = 0; i < m.columns; i++) sorted[first + i] = x[first + std::min<size_t>(m.groups.order[i], m.columns - 1)];
+    return sorted;
+}
+
+constexpr Index token_bytes(const Matrix& m) { return m.words * WORD * 2 + 4; }
+constexpr Index packing_bytes(const Matrix& m) { return 32 * (token_bytes(m) + 64); }
+
+bool same_input(const Matrix& a, const Matrix& b) {
+    const int32_t *first = a.groups.order, *second = b.groups.order;
+    if (a.byte_rule() || (a.format == GROUPED) != (b.format == GROUPED)) return false;
+    return first && second ? !memcmp(first, second, a.columns * sizeof *first) : first == second;
+}
+
 // Every thread quantises for itself: for a few tokens that is cheaper than a barrier.
 void by_rows(const Step& s, const Worker& w, Index tokens) {
     const Matrix& m = s.matrix;
     const Index width = m.words * WORD;
     int16_t* x = reinterpret_cast<int16_t*>(w.own);
     float* scales = reinterpret_cast<float*>(x + tokens * width);
-    if (!s.input_is_ready) w.kernels.pack_rows(s.x, tokens, m.columns, x, scales);
+    if (!s.input_is_ready) w.kernels.pack_rows(in_order(m, s.x, tokens, w, tokens * token_bytes(m)), tokens, m, x, scales);
     const Product product{m, s.other, tokens, s.layout, x, scales, s.y};
     share_rows(s, w, [&](Index first, Index last) { w.kernels.row_product(product, first, last); });
 }
@@ -60,8 +83,8 @@ void by_tiles(const Step& s, const Worker& w, Index tokens) {
     if (!s.input_is_ready) {
         if (!s.starts_stage) w.team.wait();  // others may still be reading the last tiles
         w.team.share(tiles, [&](Index i) {
-            const Index first = i * tile;
-            w.kernels.pack_tile(s.x + first * m.columns, std::min(tile, tokens - first), m.columns, s.layout,
+            const Index first = i * tile, count = std::min(tile, tokens - first);
+            w.kernels.pack_tile(in_order(m, s.x + first * m.columns, count, w, packing_bytes(m)), count, m, s.layout,
                                 x + first * width, scales + first, w.own);
         });
         w.team.wait();
@@ -79,13 +102,13 @@ void by_tiles(const Step& s, const Worker& w, Index tokens) {
 
 Scratch plan_linear(Step& s, const Step* previous, const Kernels& kernels, Index tokens) {
     const Matrix& m = s.matrix;
-    const float density = float(m.count) / float(m.rows * m.columns);
+    const float density = !m.sparse() ? 1 : float(m.count) / float(m.rows * m.columns);
     if (tokens < kernels.tile_overhead + kernels.tile_slope * density) s.layout = Layout::ROWS;
     else s.layout = m.sparse() ? Layout::COLUMNS : Layout::PAIRS;
-    s.input_is_ready = s.follows(previous) && !previous->matrix.byte_rule() && previous->layout == s.layout;
-    const Index token_bytes = m.words * WORD * 2 + 4;
-    if (s.layout == Layout::ROWS) return {tokens * token_bytes, 0};
-    return {std::max(TILE_SCRATCH, 32 * (token_bytes + 64)), round_up(tokens, kernels.tile_tokens) * token_bytes};
+    s.input_is_ready = s.follows(previous) && previous->layout == s.layout && same_input(previous->matrix, m);
+    const Index sorted = m.groups.order ? m.columns * sizeof(float) : 0, tile = kernels.tile_tokens;
+    if (s.layout == Layout::ROWS) return {tokens * (token_bytes(m) + sorted), 0};
+    return {std::max(TILE_SCRATCH, packing_bytes(m) + tile * sorted), round_up(tokens, tile) * token_bytes(m)};
 }
 
 void share_rows(const Step& s, const Worker& w, const std::function<void(Index, Index)>& product) {
@@ -115,12 +138,19 @@ void embed(const Step& s, const Worker& w) {
     w.team.share_items(w.shape.tokens, [&](Index t) {
         const Index row = std::min<size_t>(s.ids[t], m.rows - 1), first = row * m.columns;
         if (m.byte_rule()) return w.kernels.restore_row(m, row, s.y + t * m.columns);
+        if (m.format == GROUPED) return w.kernels.grouped_row(m, row, s.y + t * m.columns);
         for (Index i = 0; i < m.columns; i++) {
             int value = m.narrow() ? static_cast<const int8_t*>(m.values)[first + i] *
                                          m.multipliers[(row * m.words * WORD + i) / GROUP]
                                    : static_cast<const int16_t*>(m.values)[first + i];
             s.y[t * m.columns + i] = float(value) * m.scales[row];
         }
+    });
+}
+
+void measure(const Step& s, const Worker& w) {
+    w.team.share_items(w.shape.tokens, [&](Index t) {
+        s.y[t] = w.kernels.largest_block(s.matrix, std::min<size_t>(s.ids[t], s.matrix.rows - 1));
     });
 }
 

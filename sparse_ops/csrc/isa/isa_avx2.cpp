@@ -45,6 +45,19 @@ INLINE Ints4 lane_sums(Ints a, Ints b, Ints c, Ints d) {
     return Ints4(_mm_add_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
 }
 
+INLINE Shorts rounded_product(Shorts a, Shorts b) { return Shorts(_mm256_mulhrs_epi16(__m256i(a), __m256i(b))); }
+
+// A shuffle gives zero for a place whose top bit is set, so each half of the table answers only its own places.
+INLINE Shorts pick(const int16_t* sixteen, Shorts places) {
+    auto half = [&](int first, Shorts bytes) LAMBDA {
+        return Shorts(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(sixteen + first)), __m256i(bytes)));
+    };
+    Shorts twice = Shorts{} + 0x0202;
+    pin(twice);  // or GCC multiplies by shifting and adding
+    const Shorts both = places * twice + 0x7170;
+    return half(0, both) | half(8, both ^ int16_t(0x8080));
+}
+
 // A byte shuffle cannot cross the middle of a vector. So one load is placed with the first mask byte's values ending
 // at its middle, where the second's begin, and each half has its own table.
 template <class Value, class Use> INLINE void expand(const Value*& values, const uint8_t* mask, Use use) {

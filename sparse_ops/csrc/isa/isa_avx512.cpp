@@ -52,6 +52,12 @@ template <int EACH> INLINE Shorts times(Shorts widened, const uint8_t* multiplie
     return Shorts(_mm512_maddubs_epi16(repeated, __m512i(widened)));
 }
 
+INLINE Shorts rounded_product(Shorts a, Shorts b) { return Shorts(_mm512_mulhrs_epi16(__m512i(a), __m512i(b))); }
+
+INLINE Shorts pick(const int16_t* sixteen, Shorts places) {
+    return Shorts(_mm512_permutexvar_epi16(__m512i(places), _mm512_castsi256_si512(load<__m256i>(sixteen))));
+}
+
 // On Zen, the zeroing forms of vpexpand and vpcompress wait for the old content of their destination, and those
 // that touch memory are microcoded. Working in place avoids both.
 INLINE Shorts compress(Shorts v, __mmask32 bits) {

@@ -20,6 +20,12 @@ INLINE Shorts widen(const int8_t* values) { return vmovl_s8(vld1_s8(values)); }
 template <int EACH> INLINE Shorts times(Shorts widened, const uint8_t* by) { return widened * int16_t(*by); }
 INLINE Ints4 lane_sums(Ints a, Ints b, Ints c, Ints d) { return vpaddq_s32(vpaddq_s32(a, b), vpaddq_s32(c, d)); }
 
+INLINE Shorts rounded_product(Shorts a, Shorts b) { return vqrdmulhq_s16(a, b); }
+
+INLINE Shorts pick(const int16_t* sixteen, Shorts places) {
+    return Shorts(vqtbl2q_u8(vld1q_u8_x2(reinterpret_cast<const uint8_t*>(sixteen)), Bytes(places * 0x0202 + 0x0100)));
+}
+
 INLINE Ints multiply_add(Ints sums, Shorts a, Shorts b) {
     return sums + Ints(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
 }

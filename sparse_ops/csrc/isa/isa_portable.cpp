@@ -32,6 +32,16 @@ INLINE Ints multiply_add(Ints sums, Shorts a, Shorts b) {
     return sums + (Ints(Bits(a) << 16) >> 16) * (Ints(Bits(b) << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
 }
 
+INLINE Shorts rounded_product(Shorts a, Shorts b) {
+    UNROLL for (int i = 0; i < SHORTS; i++) a[i] = (a[i] * b[i] + (1 << 14)) >> 15;
+    return a;
+}
+
+INLINE Shorts pick(const int16_t* sixteen, Shorts places) {
+    UNROLL for (int i = 0; i < SHORTS; i++) places[i] = sixteen[places[i]];
+    return places;
+}
+
 INLINE Ints4 lane_sums(Ints a, Ints b, Ints c, Ints d) {
     Ints rows[] = {a, b, c, d};
     transpose(rows);

@@ -1,0 +1,89 @@
+"""A GGUF file's settings as a config.json's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ....sparse_ops import BadInput
+from .files import Stored
+from .tensors import read_floats
+
+FAMILIES = ("llama", "qwen2", "qwen3")  # llama.cpp calls a Mistral a Llama
+REQUIRED = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "block_count": "num_hidden_layers",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+}
+YARN = {
+    "original_context_length": "original_max_position_embeddings",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+}
+# Other keys may be there with the value that changes nothing.
+IDLE = {"expert_count": 0, "expert_used_count": 0, "attention.causal": True, "rope.scaling.attn_factor": 1}
+IDLE |= {"attention.sliding_window": 0}
+DESCRIPTIVE = ("rope.scaling.finetuned",)
+FACTORS = "rope_freqs.weight"
+
+
+def as_typed(value: Any) -> Any:
+    """A float32 with its fewest digits, as the config that it came from had it."""
+    return float(str(np.float32(value))) if isinstance(value, float) else value
+
+
+def _rope(given: dict[str, Any], factors: Stored | None) -> dict[str, Any]:
+    """Takes its keys out of `given`."""
+    rope = {"rope_type": "default", "rope_theta": given.pop("rope.freq_base", 10000.0)}
+    kind, older = given.pop("rope.scaling.type", "linear"), given.pop("rope.scale_linear", 0)
+    factor = given.pop("rope.scaling.factor", older) or 1
+    yarn = {ours: given.pop(f"rope.scaling.{key}") for key, ours in YARN.items() if f"rope.scaling.{key}" in given}
+    if kind not in ("none", "linear", "yarn"):
+        raise BadInput(f"RoPE scaling '{kind}' is unsupported")
+    if kind != "none" and factor != 1:
+        rope |= {"rope_type": kind, "factor": factor} | (yarn if kind == "yarn" else {})
+    if factors is None:
+        return rope
+    if rope["rope_type"] != "default":
+        raise BadInput(f"it has both {FACTORS} and RoPE scaling '{kind}', which no transformers config can express")
+    divisors = list(map(as_typed, read_floats(factors).flatten().tolist()))
+    # transformers' only RoPE with a divisor for each frequency. With both lists alike, the length changes nothing.
+    return rope | {
+        "rope_type": "longrope",
+        "short_factor": divisors,
+        "long_factor": divisors,
+        "factor": 1.0,
+        "attention_factor": 1.0,
+    }
+
+
+def config_settings(header: Mapping[str, Any], tensors: Mapping[str, Stored]) -> dict[str, Any]:
+    if header.get("general.type", "model") != "model":
+        raise BadInput(f"its type is '{header['general.type']}', not a model")
+    if (family := header.get("general.architecture")) not in FAMILIES:
+        raise BadInput(f"the architecture '{family}' is unsupported; it must be one of {', '.join(FAMILIES)}")
+    given = {key.removeprefix(f"{family}."): as_typed(x) for key, x in header.items() if key.startswith(f"{family}.")}
+    if odd := [key for key, x in given.items() if not isinstance(x, int | float | str)]:
+        raise BadInput(f"its {family}.{odd[0]} is a list; blocks that differ in that are unsupported")
+    if missing := [key for key in REQUIRED if not isinstance(given.get(key), int | float) or given[key] <= 0]:
+        raise BadInput(f"its {family}.{missing[0]} is missing, or is not a positive number")
+    if "token_embd.weight" not in tensors:
+        raise BadInput("it has no tensor token_embd.weight")
+
+    settings = {"model_type": family} | {ours: given.pop(key) for key, ours in REQUIRED.items()}
+    heads, rows = settings["num_attention_heads"], tensors["token_embd.weight"].shape[0]
+    head_dim = given.pop("attention.key_length", settings["hidden_size"] // heads)
+    settings |= {"num_key_value_heads": given.pop("attention.head_count_kv", heads), "head_dim": head_dim}
+    settings |= {"vocab_size": rows, "tie_word_embeddings": "output.weight" not in tensors}
+    settings["rope_parameters"] = _rope(given, tensors.get(FACTORS))
+    if family != "qwen2":
+        settings["attention_bias"] = "blk.0.attn_q.bias" in tensors
+    if family == "llama":
+        settings["mlp_bias"] = "blk.0.ffn_up.bias" in tensors
+    idle = IDLE | {"attention.value_length": head_dim, "rope.dimension_count": head_dim, "vocab_size": rows}
+    if odd := [key for key, x in given.items() if key not in DESCRIPTIVE and idle.get(key) != x]:
+        raise BadInput(f"its setting {family}.{odd[0]} = {given[odd[0]]} is unsupported")
+    return settings

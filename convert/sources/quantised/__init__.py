@@ -1,0 +1,101 @@
+"""Quantised models in transformers' layout: a config that names the method, and several tensors for each layer."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ....sparse_ops import BadInput
+from ....sparse_ops.errors import about
+from ....sparse_ops.formats.codes import Codes
+from ....sparse_ops.formats.packed import check_finite
+from ....sparse_ops.model.architecture import Architecture
+from ... import hub
+from ..weights import Readers
+from . import bitsandbytes, compressed_tensors, fp8, gptq, mlx
+from .parts import Parts, Settings
+
+
+class Method(NamedTuple):
+    check: Callable[[Settings], list[str]]  # refuses what it cannot read, and lists what concerns only activations
+    decode: Callable[[Parts, Settings], Codes | Tensor]
+
+
+METHODS = {
+    "gptq": Method(gptq.check_gptq, gptq.decode_gptq),
+    "awq": Method(gptq.check_awq, gptq.decode_awq),
+    "compressed-tensors": Method(compressed_tensors.check, compressed_tensors.decode),
+    "fp8": Method(fp8.check, fp8.decode),
+    "bitsandbytes": Method(bitsandbytes.check, bitsandbytes.decode),
+    "mlx": Method(mlx.check, mlx.decode),
+}
+KEYS = ("quantization_config", "compression_config", "quantization")  # of a config; the last is MLX's
+SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # older tools put the settings only there
+ACTIVATIONS = re.compile(r"\.((input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point))$")
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    method: str
+    settings: Settings
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise BadInput(
+                f"the quantisation method '{self.method}' is unsupported; it must be one of {', '.join(METHODS)}"
+            )
+        METHODS[self.method].check(self.settings)
+
+    def _layer(self, name: str, readers: Readers, m: int, n: int) -> Codes | Tensor:
+        layer = METHODS[self.method].decode(parts := Parts(name, m, n, readers), self.settings)
+        if "bias" in parts and parts.take("bias", None).any():  # AutoGPTQ gives every layer one, of zeros
+            raise BadInput(f"the tensor {name}.bias is not zero, but the config says that the layer has no bias")
+        if odd := {*readers} - parts.taken:
+            raise BadInput(f"the tensor {name}.{min(odd)} has no place in this model's {self.method} layers")
+        if isinstance(layer, Tensor):
+            if layer.shape != (m, n):
+                raise parts.wrong("weight", layer, f"the config implies {[m, n]}")
+            check_finite(layer, f"{name}.weight")
+        return layer
+
+    def _floats(self, name: str, readers: Readers, m: int, n: int) -> Tensor:
+        with about(name):
+            layer = self._layer(name, readers, m, n)
+        return layer if isinstance(layer, Tensor) else layer.floats()
+
+    def split(self, stored: Readers, model: Architecture) -> tuple[Readers, dict[str, Any], list[str]]:
+        """Readers of floats, those of the layers as they are stored, and notes."""
+        readers = {name: read for name, read in stored.items() if not ACTIVATIONS.search(name)}
+        layers = {}
+        for layer, (m, n, biased) in replace(model, tied=False).layers().items():
+            names = [
+                name for name in readers if name.startswith(f"{layer}.") and not (biased and name == f"{layer}.bias")
+            ]
+            if parts := {name.removeprefix(f"{layer}."): readers.pop(name) for name in names}:
+                layers[layer] = partial(self._layer, layer, parts)
+                readers[f"{layer}.weight"] = partial(self._floats, layer, parts, m, n)
+        unapplied = METHODS[self.method].check(self.settings)
+        unapplied += sorted({f"the tensors {found[1]}" for name in stored if (found := ACTIVATIONS.search(name))})
+        return (
+            readers,
+            layers,
+            [f"not applied, since activations keep 16 bits here: {', '.join(unapplied)}"] * bool(unapplied),
+        )
+
+
+def find_quantisation(config: Mapping[str, Any], folder: Path | None = None) -> Quantisation | None:
+    given = [(config[key], "mlx" if key == "quantization" else None) for key in KEYS if config.get(key)]
+    if folder is not None:
+        given += [(hub.read_json(folder / name), x) for name, x in SIDE_FILES.items() if (folder / name).exists()]
+    if not given:
+        return None
+    if not all(isinstance(settings, dict) for settings, _ in given):
+        raise BadInput("the config's quantization_config is not an object")
+    settings = {key: x for one, _ in reversed(given) for key, x in one.items()}
+    implied = "bitsandbytes" if "load_in_8bit" in settings else next((x for _, x in given if x), None)
+    method = settings.get("quant_method") or implied
+    return Quantisation(str(getattr(method, "value", method)).lower(), settings)
