@@ -9,7 +9,8 @@ from torch.nn.functional import embedding_bag
 
 from ...sparse_ops import arithmetic
 from ...sparse_ops.byte_rule import LARGEST, RUN
-from ...sparse_ops.formats.low_bit import levels, pack_codes
+from ...sparse_ops.formats.bit_planes import pack_codes
+from ...sparse_ops.formats.low_bit import levels
 from ...sparse_ops.formats.packed import Tensors
 
 REACH = {2: 2.4, 3: 3.0, 4: 3.5, 5: 3.7, 6: 3.6}  # of a row's widest table, in root mean squares of its largest run

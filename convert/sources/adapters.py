@@ -76,9 +76,7 @@ class Update(NamedTuple):
             raise BadInput(f"the adapter has no lora_{part} for {self.layer}")
         if (x := self.parts[part]()).shape != shape or not x.is_floating_point():
             found = f"{x.dtype} {list(x.shape)}"
-            raise BadInput(
-                f"the adapter's lora_{part} of {self.layer} is {found}, not floats {list(shape)}"
-            )
+            raise BadInput(f"the adapter's lora_{part} of {self.layer} is {found}, not floats {list(shape)}")
         check_finite(x, f"the adapter's lora_{part} of {self.layer}")
         return x.float()
 

@@ -17,7 +17,7 @@ typedef uint64_t Longs __attribute__((vector_size(LANES * 4)));
 typedef int32_t Ints4 __attribute__((vector_size(16)));
 typedef float Floats4 __attribute__((vector_size(16)));
 
-constexpr int SHORTS = 2 * LANES;
+constexpr int SHORTS = 2 * LANES, BYTES = 4 * LANES;
 
 // Each gives b if either is NaN.
 template <class T> constexpr INLINE T lesser(T a, T b) { return a < b ? a : b; }
@@ -77,7 +77,7 @@ template <class V, int N, int SIDE = N / 2> INLINE void transpose(V (&rows)[N]) 
 }
 
 // A sum too long for int32 is kept as high * 2^BITS + low. Carrying empties `low` for the next stretch.
-template <int BITS> INLINE void carry(Ints& high, Ints& low) {
+template <int BITS, class I> INLINE void carry(I& high, I& low) {
     high += low >> BITS;
     low &= (1 << BITS) - 1;
 }

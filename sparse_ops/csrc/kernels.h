@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 namespace samebits {
@@ -82,6 +83,7 @@ struct Product {
     const int16_t* x;
     const float* token_scales;
     float* y;  // [token][rows]
+    const void* slot_sums = nullptr;  // if grouped, by rows: [token][stretch][TERMS_BYTES]
 };
 
 struct ByteToken {
@@ -125,10 +127,11 @@ struct Kernels {
     Index tile_tokens;      // a tile is [padded columns] by this many tokens
     float tile_overhead;    // tiles beat rows from tile_overhead + tile_slope * density tokens up
     float tile_slope;
+    Index grouped_tile_tokens;  // or from here up, where each pass over the rows must decode them
 
     float (*quantise)(const float* x, Index n, int16_t* q);  // fills q to a multiple of WORD; returns the scale
-    void (*pack_rows)(const float* x, Index tokens, const Matrix&, int16_t* q, float* scales);
-    void (*row_product)(const Product&, Index first_row, Index last_row);
+    void (*pack_rows)(const float* x, Index tokens, const Matrix&, int16_t* q, float* scales, void* slot_sums);
+    void (*row_product)(const Product&, Index first_row, Index last_row, void* scratch);
     // Quantises up to tile_tokens vectors into a tile. Scratch: 32 padded rows of int16.
     void (*pack_tile)(const float* x, Index tokens, const Matrix&, Layout, int16_t* tile, float* scales, void* scratch);
     void (*tile_product)(const Product&, Index first_row, Index last_row, void* scratch);
@@ -151,6 +154,10 @@ struct Kernels {
     general::Kernels general;
 };
 
+constexpr int ROW_GROUP = 4;        // rows that share one pass over the activations
+constexpr Index TERMS_BYTES = 128;
+// Of a row's terms, or of a token's sums. `row_product` takes ROW_GROUP of them as scratch.
+constexpr Index terms_bytes(const Matrix& m) { return m.format == GROUPED ? ceil_div(m.columns, STRETCH) * TERMS_BYTES : 0; }
 constexpr Index TILE_ROWS = 96;     // the most rows in one call of tile_product
 constexpr Index TILE_TOKENS = 256;  // and the most tokens
 constexpr Index ROW_BUFFER = STRETCH + WORD + 32;

@@ -111,12 +111,15 @@ class Codes:
             return int((self.codes & 127).count_nonzero()) if self.bits == 8 else None
         return int((self.codes != 2 ** (self.bits - 1)).count_nonzero()) if self.terms.shape[1] == 1 else None
 
+    def real_terms(self, rows: slice) -> Tensor:
+        if self.blocks is None:
+            return self.terms[rows]
+        return self.terms[rows] * spread(self.blocks[rows], arithmetic.BLOCK // self.group, self.terms.shape[2])
+
     def sorted_floats(self, rows: slice) -> Tensor:
         """With the columns as the codes have them."""
-        codes, terms = self.codes[rows], self.terms[rows]
-        if self.blocks is not None:
-            terms = terms * spread(self.blocks[rows], arithmetic.BLOCK // self.group, terms.shape[2])
-        step, *offset = spread(terms, self.group, codes.shape[1]).unbind(1)
+        codes = self.codes[rows]
+        step, *offset = spread(self.real_terms(rows), self.group, codes.shape[1]).unbind(1)
         if self.levels is not None:
             return self.levels[codes.int()].mul_(step)
         return codes.float().mul_(step).add_(*offset) if offset else codes.float().sub_(2 ** (self.bits - 1)).mul_(step)

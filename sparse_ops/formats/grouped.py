@@ -12,36 +12,14 @@ from torch.nn.functional import pad
 
 from .. import arithmetic
 from ..errors import BadInput
+from .bit_planes import PLANES, pack_codes, unpack_codes
 from .codes import BLOCK_NORM, FP8_LEVELS, FP8_UNIT, GROUPS, LARGEST, ONE, Codes, listed_levels, rounded_product, spread
 from .packed import WORD, Packed, Tensors, check_finite, check_form, padded, row_chunks
 
-PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}  # by a code's bits, its parts', highest first
 
-
-def pack_codes(codes: Tensor, bits: int) -> Tensor:
-    """uint8 [..., 64] to [..., 8 · bits]. Column 16g + i has place 4i + g.
-
-    A plane of p bits takes 4p shorts, through which the places cycle, from the top bits down.
-    """
-    places, planes = codes.unflatten(-1, (4, 16)).mT.flatten(-2).short(), []
-    for width in PLANES[bits]:
-        bits -= width
-        shifts = torch.arange(16 - width, -1, -width, dtype=torch.int16)[:, None]
-        fields = (places >> bits & 2**width - 1).unflatten(-1, (-1, 4 * width))
-        planes.append((fields << shifts).sum(-2, dtype=torch.int16))
-    return torch.cat(planes, -1).view(torch.uint8)
-
-
-def top_codes(values: Tensor) -> Tensor:
-    """The opposite, as int16 [..., 64] with each code in the top bits."""
-    widths = PLANES[values.shape[-1] // 8]
-    planes = values.view(torch.int16).split([4 * x for x in widths], -1)
-    parts = []
-    for plane, width in zip(planes, widths, strict=True):
-        shifts = torch.arange(0, 16, width, dtype=torch.int16, device=values.device)[:, None]
-        parts.append((plane.unsqueeze(-2) << shifts & -(2 ** (16 - width))).flatten(-2))
-    places = parts[0] if len(parts) == 1 else parts[0] | parts[1] >> widths[0] & 2 ** (16 - widths[0]) - 1
-    return places.unflatten(-1, (16, 4)).mT.flatten(-2)
+def _interleaved(codes: Tensor) -> Tensor:
+    """As words [..., words, 64], each transposed as 8×8. So the j-th pair of codes is in the word's group j mod 4."""
+    return codes.unflatten(-1, (-1, 8, 8)).mT.flatten(-2)
 
 
 def _levels(given: Codes) -> tuple[Tensor, float]:
@@ -58,14 +36,16 @@ def _encode(given: Codes, rows: slice) -> Tensors:
     columns, (levels, unit) = given.codes.shape[1], _levels(given)
     check_finite(floats := given.sorted_floats(rows), "the weight")
     real = given.terms[rows] if given.blocks is None else given.blocks[rows] * 128.0  # a byte is 128ths of its block's
-    real = real * torch.tensor([[unit], [1.0]])[: real.shape[1]]
-    least = arithmetic.divide(real.abs().amax((1, 2))[:, None], LARGEST - 1.0)
+    units = torch.tensor([[unit], [1.0]])[: real.shape[1]]
+    real, (multipliers, *offsets) = real * units, (given.real_terms(rows) * units).unbind(1)
+    reach = multipliers.abs() + (multipliers + offsets[0]).abs() if offsets else multipliers.abs()
+    least = arithmetic.divide(torch.cat([real.abs().flatten(1), reach], 1).amax(1, keepdim=True), BLOCK_NORM)
     scales = torch.maximum(arithmetic.quantise(floats, BLOCK_NORM).scale, least)
     whole = (real / scales[..., None]).round().short()
     groups, blocks = (whole, whole[..., :0]) if given.blocks is None else (given.terms[rows], whole)
     signed = given.codes[rows] ^ (0 if len(levels) else 2 ** (given.bits - 1))
     return {
-        "values": pack_codes(pad(signed, (0, padded(columns) - columns)).unflatten(1, (-1, WORD)), given.bits),
+        "values": pack_codes(_interleaved(pad(signed, (0, padded(columns) - columns))), given.bits),
         "scales": scales[:, 0],
         "groups": pad(groups, (0, -(-padded(columns) // given.group) - groups.shape[2])),
         "blocks": blocks,
@@ -132,7 +112,7 @@ class Grouped(Packed):
             "groups", groups, torch.int8 if blocks.numel() else torch.int16, self.rows, parts, -(-width // group)
         )
         check_form("blocks", blocks, torch.int16, self.rows, parts, blocks.numel() and -(-width // arithmetic.BLOCK))
-        check_form("levels", levels, torch.int16, levels.numel() and {4: 16, 8: 32}.get(bits, 0))
+        check_form("levels", levels, torch.int16, levels.numel() and {(4, 1): 16, (8, 1): 32}.get((bits, parts), 0))
         check_form("order", order, torch.int32, order.numel() and self.columns)
         if blocks.numel() and group > arithmetic.BLOCK:
             raise BadInput(f"its groups of {group} columns are wider than their blocks")
@@ -141,17 +121,17 @@ class Grouped(Packed):
         if any(x.numel() and int(x.min()) == -ONE for x in (groups, blocks, levels)):
             raise BadInput("a multiplier, an offset or a level is -2^15, on whose square processors disagree")
         if largest_block(self.stored_on("cpu")) >= 2**30:
-            raise BadInput("a block of its weights has a norm of 2^15 or more, so the kernels' sums could overflow")
+            raise BadInput(
+                "a level, or the norm of a block of its weights, reaches 2^15, so the kernels' sums could overflow"
+            )
         return self
 
     def stored_on(self, device: torch.device | str) -> Self:
         return replace(self, tensors={name: x.to(device).contiguous() for name, x in self.tensors.items()})
 
     def integers(self, rows: slice | Tensor = slice(None)) -> Tensor:
-        """Sums wrap, as in the kernels."""
-        levels, table = top_codes(self.values[rows]).flatten(-2), self.tensors["levels"]
-        if len(table):
-            levels = listed_levels(table)[(levels >> 16 - self.bits & 2**self.bits - 1).int()]
+        codes, table = _interleaved(unpack_codes(self.values[rows]).flatten(-2)).flatten(-2), self.tensors["levels"]
+        levels = listed_levels(table)[codes.int()] if len(table) else codes.short() << 16 - self.bits
         terms, blocks = self.tensors["groups"][rows], self.tensors["blocks"]
         if blocks.numel():
             terms = rounded_product(

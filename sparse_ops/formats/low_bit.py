@@ -11,9 +11,9 @@ from .. import arithmetic, byte_rule
 from ..arithmetic import Quantised
 from ..byte_rule import RUN
 from ..errors import BadInput
+from .bit_planes import pack_codes, unpack_codes
 from .packed import Packed, Tensors, check_form, padded, row_chunks
 
-PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}  # by a code's bits, those of its parts, lowest first
 MULTIPLIERS, SHIFTS = 32, 8
 # By bits: how much of the curve is cubic, in hundredths, and how each multiplier falls from the last, in thousandths.
 CURVES = {2: (19, 947), 3: (31, 962), 4: (37, 962), 5: (36, 965), 6: (36, 972)}
@@ -37,25 +37,6 @@ def levels(bits: int) -> Tensor:
     """int8 [256 tables, 64]. Each table rises through 2^bits levels, and then repeats, as a byte shuffle wants."""
     with torch.inference_mode(False):
         return torch.tensor(_levels(bits), dtype=torch.int8, device="cpu").repeat(1, RUN >> bits)
-
-
-def pack_codes(codes: Tensor, bits: int) -> Tensor:
-    """uint8 [..., 64] to [..., 8 · bits]. A plane of p bits takes 8p bytes, through which the columns cycle."""
-    planes = []
-    for width in PLANES[bits]:
-        shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=codes.device)[:, None]
-        planes.append(((codes & 2**width - 1).unflatten(-1, (-1, 8 * width)) << shifts).sum(-2, dtype=torch.uint8))
-        codes = codes >> width
-    return torch.cat(planes, -1)
-
-
-def unpack_codes(values: Tensor) -> Tensor:
-    widths = PLANES[values.shape[-1] // 8]
-    codes = values.new_zeros(*values.shape[:-1], RUN)
-    for plane, width, lowest in zip(values.split([8 * x for x in widths], -1), widths, (0, widths[0]), strict=False):
-        shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=values.device)[:, None]
-        codes |= (plane.unsqueeze(-2) >> shifts & 2**width - 1).flatten(-2) << lowest
-    return codes
 
 
 class Int8(Packed):
@@ -143,7 +124,7 @@ class Coded(Int8):
     def check(self) -> Self:
         self._check_scales()
         runs = padded(self.columns) // RUN
-        bits = self.bits if self.values.ndim and self.bits in PLANES else self.BITS
+        bits = self.bits if self.values.ndim and self.bits in CURVES else self.BITS
         check_form("values", self.values, torch.uint8, self.rows, runs, 8 * bits)
         check_form("tables", self.tensors["tables"], torch.uint8, self.rows, runs)
         return self.holding(levels=levels(bits))

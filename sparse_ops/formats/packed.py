@@ -123,7 +123,7 @@ class Packed(ABC):
         _check_size(scales.numel(), columns)
         check_form("scales", scales, torch.float32, scales.numel())
         check_finite(scales, "scales")
-        return cls(columns, stored).check().holding(values=with_slack(stored["values"], columns))
+        return cls(columns, stored | {"values": with_slack(stored["values"], columns)}).check()
 
     @property
     def scales(self) -> Tensor:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -26,19 +25,18 @@ def _rounded_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _plane(first: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """From each word's first short [rows, words] to its fields [rows, words, 16, 4], as `pack_codes` has them."""
-    shorts = tl.load(first[:, :, None] + tl.arange(0, 4 * WIDTH)[None, None, :]).to(tl.int32)
-    shifts = 16 - WIDTH - WIDTH * tl.arange(0, 16 // WIDTH)
-    fields = (shorts[:, :, None, :] >> shifts[None, None, :, None]) & ((1 << WIDTH) - 1)
-    return fields.reshape(first.shape[0], first.shape[1], 16, 4)
+    """From each word's first byte [rows, words] to its fields [rows, words, 8, 8], as `pack_codes` has them."""
+    stored = tl.load(first[:, :, None] + tl.arange(0, 8 * WIDTH)[None, None, :]).to(tl.int32)
+    fields = (stored[:, :, None, :] >> (tl.arange(0, 8 // WIDTH) * WIDTH)[None, None, :, None]) & ((1 << WIDTH) - 1)
+    return fields.reshape(first.shape[0], first.shape[1], 8, 8)
 
 
 @triton.jit
 def _terms(
     groups: tl.tensor, blocks: tl.tensor, lines: tl.tensor, words: tl.tensor, width: tl.tensor, group: tl.tensor
 ) -> tl.tensor:
-    """[rows, words, 1, 4]."""
-    lines, columns = lines[:, None, None], words[None, :, None] * WORD + tl.arange(0, 4)[None, None, :] * 16
+    """[rows, words, 1, 8], for every 8 columns."""
+    lines, columns = lines[:, None, None], words[None, :, None] * WORD + tl.arange(0, 8)[None, None, :] * 8
     terms = tl.load(groups + lines * tl.cdiv(width, group) + columns // group).to(tl.int32)
     if blocks is not None:
         terms = _rounded_product(
@@ -61,13 +59,13 @@ def _integers(
     PARTS: tl.constexpr,
 ) -> tl.tensor:
     """int32 [rows, words · WORD]. The rows must be the matrix's. Past its last column they are junk."""
-    HIGH: tl.constexpr = 8 if BITS == 8 else 2 if BITS < 4 else 4
+    LOW: tl.constexpr = 8 if BITS == 8 else 2 if BITS < 4 else 4
     count = tl.cdiv(n, WORD)
     words = tl.minimum(words, count - 1)
-    first = values + (rows[:, None] * count + words[None, :]) * (4 * BITS)
-    codes = _plane(first, HIGH)
-    if BITS > HIGH:
-        codes = (codes << (BITS - HIGH)) | _plane(first + 4 * HIGH, BITS - HIGH)
+    first = values + (rows[:, None] * count + words[None, :]) * (8 * BITS)
+    codes = _plane(first, LOW)
+    if BITS > LOW:
+        codes |= _plane(first + 8 * LOW, BITS - LOW) << LOW
     if levels is None:
         level = (codes << (32 - BITS)) >> 16
     elif BITS == 4:
@@ -181,7 +179,7 @@ def _grouped_embed(
 
 def _stored(matrix: Grouped) -> tuple[Any, ...]:
     groups, *optional = (matrix.tensors[name] for name in ("groups", "blocks", "levels"))
-    return matrix.values.view(torch.int16), groups, *(x if x.numel() else None for x in optional), matrix.group
+    return matrix.values, groups, *(x if x.numel() else None for x in optional), matrix.group
 
 
 def _form(matrix: Grouped) -> tuple[int, int]:

@@ -21,7 +21,7 @@ Groups check_groups(const Operands& in, const Matrix& m) {
     }
     g.terms = g.blocks ? static_cast<void*>(in.array<int8_t>(5, 1, terms, "groups")) : in.array<int16_t>(5, 1, terms, "groups");
     g.terms_end = static_cast<const char*>(g.terms) + terms * (g.blocks ? 1 : 2);
-    require(!in.has(7) || m.bits == 4 || m.bits == 8, "levels");
+    require(!in.has(7) || (m.bits % 4 == 0 && g.parts == 1), "levels");
     if (in.has(7)) g.levels = in.array<int16_t>(7, 1, 4 * m.bits, "levels");
     if (in.has(8)) g.order = in.array<int32_t>(8, 1, m.columns, "order");
     return g;

@@ -1,6 +1,6 @@
 // byte_rule.py's transform of one vector, and the integers of one run of weights.
 
-constexpr int BYTES = 4 * LANES, RUN_VECTORS = WORD / LANES;
+constexpr int RUN_VECTORS = WORD / LANES;
 
 template <int SIDE = 1> INLINE Ints hadamard_lanes(Ints v) {
     const Ints lane = counting<Ints, LANES>(), partner = __builtin_shuffle(v, lane ^ SIDE);
@@ -61,13 +61,6 @@ ByteToken quantise_bytes(const float* x, const Matrix& m, int8_t* q, void* scrat
     return {step / gain, BYTE_BIAS * lane_sums(total, total, total, total)[0]};
 }
 
-// The P-bit fields of BYTES columns from `first` on, at the bottom of their bytes, with junk above.
-template <int P> INLINE Longs plane(const uint8_t* bytes, int first) {
-    constexpr int SIZE = 8 * P;
-    if constexpr (SIZE >= BYTES) return load<Longs>(bytes + first % SIZE) >> first / SIZE * P;
-    else return Longs(repeated<SIZE>(bytes)) >> (counting<Longs, BYTES / 8>() * 8 + first) / SIZE * P;
-}
-
 // Where a shuffle takes only 16 levels, each of the HIGH further bits chooses between two halves of the table.
 template <int HIGH> INLINE Bytes look_up_halves(const int8_t* table, Bytes low, Longs high) {
     typedef int8_t SignedBytes __attribute__((vector_size(BYTES)));
@@ -101,8 +94,7 @@ template <int BITS_> struct ByteRow {
             if constexpr (BITS > LOW) {
                 const Longs high = plane<BITS - LOW>(bytes + 8 * LOW, first);
                 if constexpr (BITS > LOOK_UP_BITS) return look_up_halves<BITS - LOW>(table, Bytes(codes), high);
-                constexpr uint64_t MASK = ((1 << LOW) - 1) * 0x0101010101010101;
-                codes = (codes & MASK) | (high << LOW & ~MASK);
+                codes = joined<LOW>(codes, high);
             }
             return look_up<lesser(BITS, LOOK_UP_BITS)>(table, Bytes(codes));
         }

@@ -3,53 +3,74 @@
 
 constexpr int SLOTS = STRETCH / GROUP;
 
-// A stretch's multipliers and offsets, one of each for every GROUP columns.
+enum Part { MULTIPLIERS = 0, OFFSETS = 1, LOW_DIGITS = 0, HIGH_DIGITS = 1 };
+
+// Two numbers for every GROUP columns of a stretch: a row's multiplier and offset, or the digits of a token's sum.
 struct alignas(64) Terms {
-    int16_t multipliers[SLOTS], offsets[SLOTS];
+    int16_t parts[2][SLOTS];
 
-    // Entry `slot >> shift` of an array, for each of SHORTS slots. Bytes come at the top of their shorts.
-    template <class T> static INLINE Shorts spread(const T* array, const void* end, size_t slot, int shift) {
-        T part[SHORTS];
-        const T* from = array + (slot >> shift);
-        if (__builtin_expect(uintptr_t(from) + sizeof part > uintptr_t(end), 0)) {
-            memset(part, 0, sizeof part);
-            if (from < end) memcpy(part, from, uintptr_t(end) - uintptr_t(from));
-            from = part;
-        }
-        const Shorts places = counting<Shorts, SHORTS>() >> shift;
-        if constexpr (sizeof(T) == 1) return __builtin_shuffle(widen(from) << 8, places);
-        else return __builtin_shuffle(load<Shorts>(from), places);
-    }
-
-    static INLINE Shorts read(const Groups& g, size_t line, size_t slot) {
-        if (!g.blocks) return spread(static_cast<const int16_t*>(g.terms) + line * g.count, g.terms_end, slot, g.shift);
-        return rounded_product(spread(static_cast<const int8_t*>(g.terms) + line * g.count, g.terms_end, slot, g.shift),
-                               spread(g.blocks + line * g.block_count, g.blocks_end, slot, 4));
-    }
-
-    INLINE void fill(const Matrix& m, size_t row, size_t word) {
-        const Groups& g = m.groups;
-        UNROLL for (int i = 0; i < SLOTS; i += SHORTS) {
-            const size_t slot = word * (WORD / GROUP) + i;
-            const Shorts multiplier = read(g, row * g.parts, slot);
-            store(multipliers + i, multiplier);
-            store(offsets + i, g.parts == 2 ? multiplier + read(g, 2 * row + 1, slot) : Shorts{});
-        }
+    INLINE Shorts of_word(Part part, size_t word) const {
+        return Shorts(repeated<8>(reinterpret_cast<const uint8_t*>(parts[part] + word * (WORD / GROUP))));
     }
 };
 
-typedef uint16_t Fields __attribute__((vector_size(LANES * 4)));
+static_assert(sizeof(Terms) == TERMS_BYTES);
 
-// The P-bit fields of SHORTS places from `first` on, at the top of their shorts, with junk below.
-template <int P> INLINE Fields top_fields(const uint8_t* bytes, int first) {
-    constexpr int SIZE = 8 * P, BYTES = sizeof(Longs);
-    if constexpr (SIZE >= BYTES) return load<Fields>(bytes + 2 * first % SIZE) << 2 * first / SIZE * P;
-    else return Fields(Longs(repeated<SIZE>(bytes)) << (counting<Longs, BYTES / 8>() * 8 + 2 * first) / SIZE * P);
+// What `read` makes of a vector's bytes at `from`. NEAR_END, those from `end` on are zeros.
+template <bool NEAR_END, class T, class Read> INLINE Shorts within(const T* from, const void* end, Read read) {
+    if constexpr (!NEAR_END) return read(from);
+    T part[BYTES / sizeof(T)] = {};
+    if (from < end) memcpy(part, from, lesser(sizeof part, uintptr_t(end) - uintptr_t(from)));
+    return read(part);
+}
+
+template <bool NEAR_END, bool BLOCKS, int PARTS>
+inline void fill_as(const Groups& given, Index first_row, Index rows, Index first, Index count, Index ahead, Terms* terms) {
+    using Term = std::conditional_t<BLOCKS, int8_t, int16_t>;
+    const Groups g = given;  // which the stores could otherwise change
+    const Shorts lanes = counting<Shorts, SHORTS>(), places = lanes >> g.shift;
+    auto read = [&](const Term* own, const int16_t* blocks, size_t slot) LAMBDA {
+        const Shorts term = within<NEAR_END>(own + (slot >> g.shift), g.terms_end, [&](const Term* from) LAMBDA {
+            if constexpr (BLOCKS) return Shorts(look_up<4>(from, Bytes(places << 8))) & int16_t(0xff00);
+            else return __builtin_shuffle(load<Shorts>(from), places);
+        });
+        if constexpr (!BLOCKS) return term;
+        return rounded_product(term, within<NEAR_END>(blocks + slot / 16, g.blocks_end, [&](const int16_t* from) LAMBDA {
+            return __builtin_shuffle(broadcast_pair(from), lanes / 16);
+        }));
+    };
+    const Term* own = static_cast<const Term*>(g.terms) + first_row * PARTS * g.count;
+    const int16_t* blocks = g.blocks + first_row * PARTS * g.block_count;
+    for (Index r = 0; r < rows; r++, own += PARTS * g.count, blocks += PARTS * g.block_count) {
+        if constexpr (BLOCKS) __builtin_prefetch(blocks + ahead * PARTS * g.block_count);
+        const Term* next = own + ahead * PARTS * g.count;
+        Terms* to = terms + r;
+        for (Index slot = first * SLOTS; slot < (first + count) * SLOTS; slot += SLOTS, to += ROW_GROUP) {
+            UNROLL for (int part = 0; part < PARTS; part++) __builtin_prefetch(next + part * g.count + (slot >> g.shift));
+            UNROLL for (int i = 0; i < SLOTS; i += SHORTS) {
+                const Shorts multipliers = read(own, blocks, slot + i);
+                store(to->parts[MULTIPLIERS] + i, multipliers);
+                if constexpr (PARTS == 2) store(to->parts[OFFSETS] + i, multipliers + read(own + g.count, blocks + g.block_count, slot + i));
+            }
+        }
+    }
+}
+
+// Of `count` stretches from `first` on, as [stretch][ROW_GROUP]. It prefetches those of the row `ahead` of each.
+__attribute__((noinline)) void fill_terms(const Matrix& m, Index first_row, Index rows, Index first, Index count, Index ahead, Terms* terms) {
+    const Groups& g = m.groups;
+    const Index later = m.rows - first_row - rows;
+    const bool near_end = later * g.count < BYTES + SLOTS || later < 3;
+    with_constant<2>(g.parts, [&](auto parts) LAMBDA {
+        if (near_end) (g.blocks ? fill_as<true, true, parts> : fill_as<true, false, parts>)(g, first_row, rows, first, count, ahead, terms);
+        else if (g.blocks) fill_as<false, true, parts>(g, first_row, rows, first, count, ahead, terms);
+        else fill_as<false, false, parts>(g, first_row, rows, first, count, ahead, terms);
+    });
 }
 
 template <int BITS, bool LISTED = false> struct GroupedRow {
     static constexpr bool SPARSE = false, NARROW = false, GROUPED = true;
-    static constexpr int STEP = SHORTS, LINES = ceil_div(BITS, 2);
+    static constexpr int LINES = ceil_div(BITS, 2);
 
     const uint8_t *values, *mask = nullptr;
     const int16_t* levels;
@@ -59,23 +80,21 @@ template <int BITS, bool LISTED = false> struct GroupedRow {
     INLINE GroupedRow(const Matrix& m, Index row)
         : values(static_cast<const uint8_t*>(m.values) + row * m.words * 8 * BITS), levels(m.groups.levels) {}
 
-    INLINE Shorts level(const uint8_t* bytes, int i) const {
-        constexpr int HIGH = BITS == 8 ? 8 : BITS < 4 ? 2 : 4;
-        Fields code = top_fields<HIGH>(bytes, i);
-        if constexpr (BITS > HIGH) {
-            constexpr uint16_t LOWER = 0xffff >> HIGH;
-            code = (code & uint16_t(~LOWER)) | (top_fields<BITS - HIGH>(bytes + 8 * HIGH, i) >> HIGH & LOWER);
-        }
-        if constexpr (!LISTED) return Shorts(code & uint16_t(0xffff << (16 - BITS)));
-        else if constexpr (BITS == 4) return pick(levels, Shorts(code >> 12));
-        else return byte_level(levels, Shorts(code >> 8));
+    // Of the codes in the low or the high bytes of these shorts, which have junk above them.
+    template <int SHIFT> INLINE Shorts level(Shorts codes) const {
+        if constexpr (LISTED) return BITS == 4 ? pick(levels, codes >> SHIFT & 15) : byte_level(levels, codes >> SHIFT);
+        else return codes << (16 - BITS - SHIFT) & int16_t(SHIFT ? 0xffff << (16 - BITS) : 0xffff);
     }
 
-    template <class Use> INLINE void next(size_t word, int i, const Terms& terms, Use use) const {
-        auto four = [&](const int16_t* slots) LAMBDA {
-            return Shorts(repeated<8>(reinterpret_cast<const uint8_t*>(slots + word % (STRETCH / WORD) * (WORD / GROUP))));
-        };
-        use(i, rounded_product(level(values + word * 8 * BITS, i), four(terms.multipliers)) + four(terms.offsets));
+    // Calls use(place, weights without their offsets) for BYTES codes from `i`. A word's even codes have its first
+    // 32 places.
+    template <class Use> INLINE void next(size_t word, int i, Shorts multipliers, Use use) const {
+        constexpr int LOW = BITS == 8 ? 8 : BITS < 4 ? 2 : 4;
+        const uint8_t* bytes = values + word * 8 * BITS;
+        Longs codes = plane<LOW>(bytes, i);
+        if constexpr (BITS > LOW) codes = joined<LOW>(codes, plane<BITS - LOW>(bytes + 8 * LOW, i));
+        use(i / 2, rounded_product(level<0>(Shorts(codes)), multipliers));
+        use(i / 2 + WORD / 2, rounded_product(level<8>(Shorts(codes)), multipliers));
     }
 };
 
@@ -91,22 +110,45 @@ template <class F> INLINE void with_grouped_row_type(const Matrix& m, F f) {
     }
 }
 
-// The weights of the stretch from column `start`, interleaved.
-void unpack_stretch(const Matrix& m, Index row, Index start, int16_t* weights) {
-    Terms terms;
-    terms.fill(m, row, start / WORD);
-    with_grouped_row_type(m, [&](auto form) {
-        const decltype(form) reader(m, row);
-        for (Index word = start / WORD, end = lesser(word + STRETCH / WORD, m.words); word < end; word++, weights += WORD)
-            UNROLL for (int i = 0; i < WORD; i += SHORTS)
-                reader.next(word, i, terms, [&](int at, Shorts w) LAMBDA { store(weights + at, w); });
-    });
+// Of one token's interleaved words, which are `pitch` apart.
+INLINE void sum_slots(const int16_t* q, Index words, Index pitch, Terms* sums) {
+    typedef int16_t Shorts4 __attribute__((vector_size(8)));
+    for (Index word = 0; word < round_up(words, STRETCH / WORD); word++) {
+        Ints4 total{};
+        if (word < words)
+            UNROLL for (int i = 0; i < WORD; i += 4) total += __builtin_convertvector(load<Shorts4>(q + word * pitch + i), Ints4);
+        auto& parts = sums[word / (STRETCH / WORD)].parts;
+        const Index slot = word % (STRETCH / WORD) * 4;
+        store(parts[LOW_DIGITS] + slot, __builtin_convertvector(total & 255, Shorts4));
+        store(parts[HIGH_DIGITS] + slot, __builtin_convertvector(total >> 8, Shorts4));
+    }
 }
 
-INLINE void prefetch_terms(const Groups& g, Index row, Index rows) {
-    const Index size = g.parts * g.count * (g.blocks ? 1 : 2), block_size = g.parts * g.block_count;
-    for (Index at = 0; at < rows * size; at += 64) __builtin_prefetch(static_cast<const char*>(g.terms) + row * size + at);
-    for (Index at = 0; at < rows * block_size; at += 32) __builtin_prefetch(g.blocks + row * block_size + at);
+INLINE Ints offset_sums(const Terms& row, const Terms& inputs) {
+    Ints high{}, low{};
+    UNROLL for (int i = 0; i < SLOTS; i += SHORTS) {
+        const Shorts offsets = load<Shorts>(row.parts[OFFSETS] + i);
+        high = multiply_add(high, offsets, load<Shorts>(inputs.parts[HIGH_DIGITS] + i));
+        low = multiply_add(low, offsets, load<Shorts>(inputs.parts[LOW_DIGITS] + i));
+    }
+    return low + Ints(Bits(high) << 8);
+}
+
+// The weights of the stretch from column `start`, interleaved, and their terms.
+Terms unpack_stretch(const Matrix& m, Index row, Index start, int16_t* weights) {
+    Terms terms{};
+    fill_terms(m, row, 1, start / STRETCH, 1, 16, &terms);
+    with_grouped_row_type(m, [&](auto form) {
+        const decltype(form) reader(m, row);
+        for (Index word = 0, words = lesser(STRETCH / WORD, m.words - start / WORD); word < words; word++) {
+            const Shorts multipliers = terms.of_word(MULTIPLIERS, word), offsets = terms.of_word(OFFSETS, word);
+            UNROLL for (int i = 0; i < WORD; i += BYTES)
+                reader.next(start / WORD + word, i, multipliers, [&](int at, Shorts w) LAMBDA {
+                    store(weights + word * WORD + at, w + offsets);
+                });
+        }
+    });
+    return terms;
 }
 
 // For tiles, where unpacking is too small a part to be compiled for each width.
@@ -122,7 +164,6 @@ struct AnyGroupedRow {
     INLINE void prefetch(Index column, Index) const {
         const char* first = static_cast<const char*>(m->values) + (row * m->words + column / WORD) * 8 * m->bits;
         for (Index at = 0; at <= STRETCH / 8 * m->bits; at += 64) __builtin_prefetch(first + at);
-        if (column == 0) prefetch_terms(m->groups, row, 1);
     }
 };
 
@@ -150,11 +191,18 @@ void grouped_row(const Matrix& m, Index row, float* y) {
     }
 }
 
+// Infinite if a multiplier and an offset could add up to more than a short holds.
 float largest_block(const Matrix& m, Index row) {
     int16_t weights[STRETCH];
     int64_t largest = 0;
     for (Index start = 0; start < m.columns; start += BLOCK) {
-        if (start % STRETCH == 0) unpack_stretch(m, row, start, weights);
+        if (start % STRETCH == 0) {
+            const Terms terms = unpack_stretch(m, row, start, weights);
+            int reach = 0;
+            for (Index i = 0, slots = ceil_div(lesser(STRETCH, m.columns - start), GROUP); i < slots; i++)
+                reach = greater(reach, __builtin_abs(terms.parts[MULTIPLIERS][i]) + __builtin_abs(terms.parts[OFFSETS][i]));
+            if (reach > INT16_MAX) return __builtin_inff();
+        }
         int16_t* block = weights + start % STRETCH;
         const Index count = lesser(BLOCK, m.columns - start);
         for (Index i = count; i % WORD; i++) block[i / WORD * WORD + i % GROUP * 4 + i % WORD / GROUP] = 0;

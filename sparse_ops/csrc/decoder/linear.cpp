@@ -46,10 +46,10 @@ private:
     const uint8_t* mask = nullptr;
 };
 
-// The tokens' inputs in the matrix's order of columns. Any copy starts `used` bytes into the thread's scratch.
-const float* in_order(const Matrix& m, const float* x, Index tokens, const Worker& w, Index used) {
+// The tokens' inputs in the matrix's order of columns. Any copy is made in `spare`.
+const float* in_order(const Matrix& m, const float* x, Index tokens, void* spare) {
     if (!m.groups.order) return x;
-    float* sorted = reinterpret_cast<float*>(w.own + used);
+    float* sorted = static_cast<float*>(spare);
     for (Index first = 0; first < tokens * m.columns; first += m.columns)
         for (Index i = 0; i < m.columns; i++) sorted[first + i] = x[first + std::min<size_t>(m.groups.order[i], m.columns - 1)];
     return sorted;
@@ -68,11 +68,12 @@ bool same_input(const Matrix& a, const Matrix& b) {
 void by_rows(const Step& s, const Worker& w, Index tokens) {
     const Matrix& m = s.matrix;
     const Index width = m.words * WORD;
-    int16_t* x = reinterpret_cast<int16_t*>(w.own);
+    char* slot_sums = w.own + ROW_GROUP * terms_bytes(m);
+    int16_t* x = reinterpret_cast<int16_t*>(slot_sums + tokens * terms_bytes(m));
     float* scales = reinterpret_cast<float*>(x + tokens * width);
-    if (!s.input_is_ready) w.kernels.pack_rows(in_order(m, s.x, tokens, w, tokens * token_bytes(m)), tokens, m, x, scales);
-    const Product product{m, s.other, tokens, s.layout, x, scales, s.y};
-    share_rows(s, w, [&](Index first, Index last) { w.kernels.row_product(product, first, last); });
+    if (!s.input_is_ready) w.kernels.pack_rows(in_order(m, s.x, tokens, scales + tokens), tokens, m, x, scales, slot_sums);
+    const Product product{m, s.other, tokens, s.layout, x, scales, s.y, slot_sums};
+    share_rows(s, w, [&](Index first, Index last) { w.kernels.row_product(product, first, last, w.own); });
 }
 
 void by_tiles(const Step& s, const Worker& w, Index tokens) {
@@ -84,7 +85,7 @@ void by_tiles(const Step& s, const Worker& w, Index tokens) {
         if (!s.starts_stage) w.team.wait();  // others may still be reading the last tiles
         w.team.share(tiles, [&](Index i) {
             const Index first = i * tile, count = std::min(tile, tokens - first);
-            w.kernels.pack_tile(in_order(m, s.x + first * m.columns, count, w, packing_bytes(m)), count, m, s.layout,
+            w.kernels.pack_tile(in_order(m, s.x + first * m.columns, count, w.own + packing_bytes(m)), count, m, s.layout,
                                 x + first * width, scales + first, w.own);
         });
         w.team.wait();
@@ -102,12 +103,13 @@ void by_tiles(const Step& s, const Worker& w, Index tokens) {
 
 Scratch plan_linear(Step& s, const Step* previous, const Kernels& kernels, Index tokens) {
     const Matrix& m = s.matrix;
-    const float density = !m.sparse() ? 1 : float(m.count) / float(m.rows * m.columns);
-    if (tokens < kernels.tile_overhead + kernels.tile_slope * density) s.layout = Layout::ROWS;
+    const float density = float(m.count) / float(m.rows * m.columns);
+    const float tiles_from = m.format == GROUPED ? kernels.grouped_tile_tokens : kernels.tile_overhead + kernels.tile_slope * density;
+    if (tokens < tiles_from) s.layout = Layout::ROWS;
     else s.layout = m.sparse() ? Layout::COLUMNS : Layout::PAIRS;
     s.input_is_ready = s.follows(previous) && previous->layout == s.layout && same_input(previous->matrix, m);
     const Index sorted = m.groups.order ? m.columns * sizeof(float) : 0, tile = kernels.tile_tokens;
-    if (s.layout == Layout::ROWS) return {tokens * (token_bytes(m) + sorted), 0};
+    if (s.layout == Layout::ROWS) return {(ROW_GROUP + tokens) * terms_bytes(m) + tokens * (token_bytes(m) + sorted), 0};
     return {std::max(TILE_SCRATCH, packing_bytes(m) + tile * sorted), round_up(tokens, tile) * token_bytes(m)};
 }
 

@@ -13,6 +13,7 @@ constexpr char NAME[] = "avx2";
 constexpr int LANES = 8, ROW_TOKENS = 3, TILE_VECTORS = 4, DENSE_TILE_ROWS = 2, SPARSE_SUMS = 8, ATTENTION_SUMS = 8;
 constexpr int DOUBLE_ROW_VECTORS = 1;  // a tile of doubles holds its sums in 12 registers
 constexpr float TILE_OVERHEAD = 4, TILE_SLOPE = 20;
+constexpr int GROUPED_TILES_FROM = 13;
 constexpr int BYTE_BIAS = 0, LOOK_UP_BITS = 4, BYTE_ROW_TOKENS = 2, PANEL_VECTORS = 4, PANEL_TOKENS = 2, PANELS_FROM = 7;
 
 template <class Value> constexpr int EXPANDED = WORD;

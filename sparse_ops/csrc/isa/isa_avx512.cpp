@@ -13,6 +13,7 @@ constexpr char NAME[] = "avx512";
 constexpr int LANES = 16, ROW_TOKENS = 6, TILE_VECTORS = 4, DENSE_TILE_ROWS = 6, SPARSE_SUMS = 8, ATTENTION_SUMS = 24;
 constexpr int DOUBLE_ROW_VECTORS = 1;  // a tile of doubles holds its sums in 24 registers
 constexpr float TILE_OVERHEAD = 16, TILE_SLOPE = 16;
+constexpr int GROUPED_TILES_FROM = 13;
 constexpr int BYTE_BIAS = 128, LOOK_UP_BITS = 6, BYTE_ROW_TOKENS = 6, PANEL_VECTORS = 4, PANEL_TOKENS = 6, PANELS_FROM = 19;
 
 template <class Value> constexpr int EXPANDED = 64 / sizeof(Value);

@@ -3,6 +3,7 @@
 constexpr int LANES = 4, ROW_TOKENS = 4, TILE_VECTORS = 8, DENSE_TILE_ROWS = 2, SPARSE_SUMS = 8, ATTENTION_SUMS = 16;
 constexpr int DOUBLE_ROW_VECTORS = 4;  // a tile of doubles holds its sums in 24 registers
 constexpr float TILE_OVERHEAD = 4, TILE_SLOPE = 20;
+constexpr int GROUPED_TILES_FROM = 9;
 constexpr int BYTE_BIAS = 0, LOOK_UP_BITS = 6, BYTE_ROW_TOKENS = 4, PANEL_VECTORS = 4, PANEL_TOKENS = 6, PANELS_FROM = 24;
 
 template <class Value> constexpr int EXPANDED = 8;

@@ -8,6 +8,7 @@ constexpr char NAME[] = "portable";
 constexpr int LANES = 4, ROW_TOKENS = 2, TILE_VECTORS = 4, DENSE_TILE_ROWS = 2, SPARSE_SUMS = 4, ATTENTION_SUMS = 8;
 constexpr int DOUBLE_ROW_VECTORS = 2;  // a tile of doubles holds its sums in 12 registers
 constexpr float TILE_OVERHEAD = 2, TILE_SLOPE = 12;
+constexpr int GROUPED_TILES_FROM = 5;
 constexpr int BYTE_BIAS = 0, LOOK_UP_BITS = 6, BYTE_ROW_TOKENS = 2, PANEL_VECTORS = 2, PANEL_TOKENS = 3, PANELS_FROM = 4;
 
 template <class Value> constexpr int EXPANDED = 8;

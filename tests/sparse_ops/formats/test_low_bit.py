@@ -9,7 +9,8 @@ from helpers import relative_error
 
 from samebits.convert.synthetic import seeded_codes
 from samebits.sparse_ops import BadInput, Reference, formats, seeded
-from samebits.sparse_ops.formats.low_bit import levels, pack_codes, unpack_codes
+from samebits.sparse_ops.formats.bit_planes import pack_codes, unpack_codes
+from samebits.sparse_ops.formats.low_bit import levels
 
 CURVES = {2: ("0.19", "0.947"), 3: ("0.31", "0.962"), 4: ("0.37", "0.962"), 5: ("0.36", "0.965"), 6: ("0.36", "0.972")}
 every_width = pytest.mark.parametrize("bits", CURVES)
