@@ -64,7 +64,7 @@ class Adapter:
         )
 
 
-class Update(NamedTuple):
+class _Update(NamedTuple):
     """One layer's."""
 
     adapter: Adapter
@@ -150,7 +150,7 @@ def with_adapter(base: BaseModel, adapter: Adapter) -> BaseModel:
     if EMBEDDING in whole:  # tokens may have been added
         stock.vocab_size = len(whole[EMBEDDING]())
     for layer, parts in updates.items():
-        update, weight = Update(adapter, layer, parts), f"{layer}.weight"
+        update, weight = _Update(adapter, layer, parts), f"{layer}.weight"
         before = (
             readers[weight] if weight in (*whole, EMBEDDING, HEAD) else partial(base.weight, weight, *shapes[weight])
         )

@@ -32,15 +32,15 @@ namespace samebits {
 // The `TAG` of each class in formats/.
 enum Format : int64_t { DENSE_16, SPARSE_16, DENSE_8, SPARSE_8, INT_8, CODED, GROUPED, SPARSE_FP8, FORMAT_COUNT };
 
-// What a GROUPED matrix has beside its codes. No slack follows these arrays, so each comes with its end.
+// What a GROUPED matrix has beside its codes. Two words of elements can be read after the terms and the blocks.
 struct Groups {
     Index parts;  // 2 with offsets
     Index count, block_count;
-    int shift;          // a group has GROUP << shift columns
-    const void *terms, *terms_end;       // [rows][parts][count]: int8 if there are blocks, or else int16
-    const int16_t *blocks, *blocks_end;  // [rows][parts][block_count], or null
-    const int16_t* levels;               // null if they are evenly spaced
-    const int32_t* order;                // null if the columns are in the input's order
+    int shift;              // a group has GROUP << shift columns
+    const void* terms;      // [rows][parts][count]: int8 if there are blocks, or else int16
+    const int16_t* blocks;  // [rows][parts][block_count], or null
+    const int16_t* levels;  // null if they are evenly spaced
+    const int32_t* order;   // null if the columns are in the input's order
 };
 
 // Row-major weights, as the checkpoint stores them. A word of elements can be read before the first value, and a

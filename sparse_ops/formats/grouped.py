@@ -4,6 +4,7 @@
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar, Self
 
 import torch
@@ -14,7 +15,7 @@ from .. import arithmetic
 from ..errors import BadInput
 from .bit_planes import PLANES, pack_codes, unpack_codes
 from .codes import BLOCK_NORM, FP8_LEVELS, FP8_UNIT, GROUPS, LARGEST, ONE, Codes, listed_levels, rounded_product, spread
-from .packed import WORD, Packed, Tensors, check_finite, check_form, padded, row_chunks
+from .packed import WORD, Packed, Tensors, by_rows, check_finite, check_form, padded
 
 
 def _interleaved(codes: Tensor) -> Tensor:
@@ -32,7 +33,7 @@ def _levels(given: Codes) -> tuple[Tensor, float]:
     return torch.tensor([round(x / unit * ONE) for x in given.levels.tolist()], dtype=torch.int16), unit
 
 
-def _encode(given: Codes, rows: slice) -> Tensors:
+def _encode_rows(given: Codes, rows: slice) -> Tensors:
     columns, (levels, unit) = given.codes.shape[1], _levels(given)
     check_finite(floats := given.sorted_floats(rows), "the weight")
     real = given.terms[rows] if given.blocks is None else given.blocks[rows] * 128.0  # a byte is 128ths of its block's
@@ -49,9 +50,12 @@ def _encode(given: Codes, rows: slice) -> Tensors:
         "scales": scales[:, 0],
         "groups": pad(groups, (0, -(-padded(columns) // given.group) - groups.shape[2])),
         "blocks": blocks,
-        "levels": levels,
-        "order": torch.zeros(0, dtype=torch.int32) if given.order is None else given.order.int(),
     }
+
+
+def _encode(given: Codes) -> Tensors:
+    order = torch.zeros(0, dtype=torch.int32) if given.order is None else given.order.int()
+    return by_rows(*given.codes.shape, partial(_encode_rows, given)) | {"levels": _levels(given)[0], "order": order}
 
 
 class Grouped(Packed):
@@ -60,6 +64,7 @@ class Grouped(Packed):
     TAG, BITS, VERSION = 6, 4, 2  # BITS is `encode`'s; a matrix shows its own by its shape
     STORED: ClassVar[tuple[str, ...]] = ("values", "scales", "groups", "blocks", "levels", "order")
     OPERANDS: ClassVar[tuple[str, ...]] = STORED[2:]
+    STREAMED = ("values", "groups", "blocks")
     BY_COLUMN = ("levels", "order")
 
     @classmethod
@@ -70,7 +75,7 @@ class Grouped(Packed):
         if fitting.bits not in PLANES:  # the next width holds the same levels
             middle = 2 ** (fitting.bits - 1) * (fitting.terms.shape[1] == 1)
             fitting = replace(fitting, codes=fitting.codes + middle, bits=fitting.bits + 1)
-        return cls.joined(given.codes.shape[1], [_encode(fitting, rows) for rows in row_chunks(*given.codes.shape)])
+        return cls.checked(given.codes.shape[1], _encode(fitting))
 
     @classmethod
     def encode(cls, weight: Tensor) -> Tensors:
@@ -78,7 +83,7 @@ class Grouped(Packed):
         peaks = pad(weight, (0, -weight.shape[1] % 32)).unflatten(1, (-1, 32)).abs().amax(2)
         steps = arithmetic.divide(peaks, 7.0).clamp(min=arithmetic.TINY)
         codes = ((weight / spread(steps, 32, weight.shape[1])).round() + 8).byte()
-        return _encode(Codes(codes, cls.BITS, 32, steps[:, None]), slice(None))
+        return _encode(Codes(codes, cls.BITS, 32, steps[:, None]))
 
     @property
     def bits(self) -> int:
@@ -99,7 +104,7 @@ class Grouped(Packed):
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return *super().sizes, self.group, self.tensors["groups"].shape[1]
+        return *super().sizes, self.group, *self.tensors["blocks"].shape[1:]
 
     def check(self) -> Self:
         from ..backends.native.measuring import largest_block  # which takes a hundredth of torch's time

@@ -1,7 +1,7 @@
 """What every weight format has: a row is a float32 scale times integers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -26,6 +26,17 @@ def padded(columns: int) -> int:
 def row_chunks(rows: int, columns: int, on_gpu: bool = False) -> Iterator[slice]:
     step = max(1, (GPU_CHUNK if on_gpu else CHUNK) // columns)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def by_rows(rows: int, columns: int, make: Callable[[slice], Tensors]) -> Tensors:
+    """Fills whole tensors a chunk at a time. Parts that waited among the temporaries would fragment the heap."""
+    whole: Tensors = {}
+    for some in row_chunks(rows, columns):
+        for name, part in make(some).items():
+            if name not in whole:
+                whole[name] = part.new_empty(rows, *part.shape[1:])
+            whole[name][some] = part
+    return whole
 
 
 def slack(columns: int) -> tuple[int, int]:
@@ -83,6 +94,7 @@ class Packed(ABC):
     OPERANDS: ClassVar[tuple[str, ...]] = ()  # what the native kernels read besides the scales and values
     SPARSE: ClassVar[bool] = False  # if so, `values` is flat, and `row_counts` cuts it
     BY_COLUMN: ClassVar[tuple[str, ...]] = ()  # tensors that all rows share; the others have a row for a row
+    STREAMED: ClassVar[tuple[str, ...]] = ("values",)  # what the kernels read a vector at a time: see `with_slack`
     VERSION: ClassVar[int] = 1  # the first checkpoint format that has it
 
     @classmethod
@@ -123,7 +135,7 @@ class Packed(ABC):
         _check_size(scales.numel(), columns)
         check_form("scales", scales, torch.float32, scales.numel())
         check_finite(scales, "scales")
-        return cls(columns, stored | {"values": with_slack(stored["values"], columns)}).check()
+        return cls(columns, stored | {name: with_slack(stored[name], columns) for name in cls.STREAMED}).check()
 
     @property
     def scales(self) -> Tensor:

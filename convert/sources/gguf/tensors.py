@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ....sparse_ops import BadInput
 from ....sparse_ops.formats.codes import Codes
-from ....sparse_ops.formats.packed import row_chunks
+from ....sparse_ops.formats.packed import Tensors, by_rows
 from .files import Stored
 
 Kind = gguf.GGMLQuantizationType
@@ -76,16 +76,15 @@ def _split(blocks: np.ndarray, kind: Kind) -> tuple[Tensor, Tensor, Tensor]:
 
 def read_codes(tensor: Stored) -> Codes:
     form, (rows, columns), data = KEPT[tensor.kind], tensor.shape, tensor.read()
-    codes, scales, terms = torch.empty(rows, columns, dtype=torch.uint8), [], []
-    for some in row_chunks(rows, 4 * columns):
-        count = some.stop - some.start
+
+    def read(some: slice) -> Tensors:
         found = _split(data[some].reshape(-1, gguf.GGML_QUANT_SIZES[tensor.kind][1]), tensor.kind)
-        codes[some] = found[0].view(count, columns)
-        scales.append(found[1].unflatten(0, (count, -1)).mT)
-        terms.append(found[2].unflatten(0, (count, -1)).transpose(1, 2).flatten(2))
-    small, large = (torch.cat(terms), torch.cat(scales)) if form.terms else (torch.cat(scales), None)
+        codes, scales, terms = (x.unflatten(0, (some.stop - some.start, -1)) for x in found)
+        parts = {"terms": terms.transpose(1, 2).flatten(2), "blocks": scales.mT} if form.terms else {"terms": scales.mT}
+        return {"codes": codes.flatten(1)} | parts
+
     levels = torch.tensor(form.levels).float() if form.levels else None
-    return Codes(codes, form.bits, form.group, small, large, levels)
+    return Codes(bits=form.bits, group=form.group, levels=levels, **by_rows(rows, 4 * columns, read))
 
 
 def read_floats(tensor: Stored) -> Tensor:

@@ -1,5 +1,6 @@
 """A GGUF file's vocabulary as a tokenizer that gives llama.cpp's token ids."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,7 @@ WORDS = {
 TIKTOKEN = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")
 # llama.cpp also stops at these, whatever the file says.
 ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
+UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")  # in a model named Phi-3, the others swallow the spaces after them
 NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 SAMPLING = {
     "temp": "temperature",
@@ -92,16 +94,19 @@ def _sentencepiece(given: dict[str, Any], vocabulary: dict[str, int]) -> Tokeniz
     return tokenizer
 
 
-def _build(given: dict[str, Any]) -> Tokenizer:
+def _build(given: dict[str, Any], is_phi: bool) -> Tokenizer:
     tokens, is_sentencepiece = given["tokens"], given["model"] == "llama"
     vocabulary = {token: number for number, token in enumerate(tokens)}
     tokenizer = (_sentencepiece if is_sentencepiece else _byte_level)(given, vocabulary)
     kinds = dict(zip(tokens, given.get("token_type") or (), strict=False))
     kinds |= {token: TokenType.CONTROL for token in ENDS if token in vocabulary}
+    kinds |= {"</s>": TokenType.CONTROL} if "</s>" in vocabulary and is_sentencepiece else {}
     whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     tokenizer.add_tokens(
         [
-            AddedToken(x, special=kind != TokenType.USER_DEFINED, normalized=False)
+            AddedToken(
+                x, special=kind != TokenType.USER_DEFINED, normalized=False, rstrip=is_phi and x not in UNSTRIPPED
+            )
             for x, kind in kinds.items()
             if kind in whole
         ]
@@ -123,7 +128,7 @@ def read_tokenizer(header: Mapping[str, Any]) -> Any | None:
     if kind not in ("gpt2", "llama"):
         raise BadInput(f"its kind of tokenizer, '{kind}', is unsupported; gpt2 and llama work")
     try:
-        tokenizer = _build(given)
+        tokenizer = _build(given, bool(re.search("phi-?3", str(header.get("general.name")), re.I)))
     except BadInput:
         raise
     except Exception as error:  # the tokenizers library raises a bare Exception

@@ -59,8 +59,11 @@ def as_operand(x: Value, dtype: torch.dtype = torch.float32) -> Value:
 
 
 def matrix_operands(m: Packed) -> list[Any]:
-    values = Padded(with_slack(m.values, m.columns), *slack(m.columns))
-    return [as_operand(m.scales), values, *(m.tensors[name].contiguous() for name in m.OPERANDS)]
+    def operand(name: str) -> Any:
+        x = m.tensors[name]
+        return Padded(with_slack(x, m.columns), *slack(m.columns)) if name in m.STREAMED else x.contiguous()
+
+    return [as_operand(m.scales), *map(operand, ("values", *m.OPERANDS))]
 
 
 class Assembler(ABC):

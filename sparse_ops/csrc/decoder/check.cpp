@@ -13,14 +13,15 @@ Groups check_groups(const Operands& in, const Matrix& m) {
     g.shift = __builtin_ctzll(size / GROUP);
     g.parts = in.size(5, 2, "number of terms");
     g.count = ceil_div(width, size);
-    const Index terms = m.rows * g.parts * g.count;
-    if (in.has(6)) {
-        g.block_count = ceil_div(width, BLOCK);
-        g.blocks = in.array<int16_t>(6, m.rows * g.parts, g.block_count, "blocks");
-        g.blocks_end = g.blocks + m.rows * g.parts * g.block_count;
+    g.block_count = in.size(6, ceil_div(width, BLOCK), "number of blocks", 0);
+    require(!g.block_count || g.block_count == ceil_div(width, BLOCK), "number of blocks");
+    const Index terms = m.rows * g.parts * g.count + 3 * WORD;
+    if (g.block_count) {
+        g.terms = in.array<int8_t>(5, 1, terms, "groups") + WORD;
+        g.blocks = in.array<int16_t>(6, 1, m.rows * g.parts * g.block_count + 3 * WORD, "blocks") + WORD;
+    } else {
+        g.terms = in.array<int16_t>(5, 1, terms, "groups") + WORD;
     }
-    g.terms = g.blocks ? static_cast<void*>(in.array<int8_t>(5, 1, terms, "groups")) : in.array<int16_t>(5, 1, terms, "groups");
-    g.terms_end = static_cast<const char*>(g.terms) + terms * (g.blocks ? 1 : 2);
     require(!in.has(7) || (m.bits % 4 == 0 && g.parts == 1), "levels");
     if (in.has(7)) g.levels = in.array<int16_t>(7, 1, 4 * m.bits, "levels");
     if (in.has(8)) g.order = in.array<int32_t>(8, 1, m.columns, "order");

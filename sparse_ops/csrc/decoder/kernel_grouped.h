@@ -16,28 +16,16 @@ struct alignas(64) Terms {
 
 static_assert(sizeof(Terms) == TERMS_BYTES);
 
-// What `read` makes of a vector's bytes at `from`. NEAR_END, those from `end` on are zeros.
-template <bool NEAR_END, class T, class Read> INLINE Shorts within(const T* from, const void* end, Read read) {
-    if constexpr (!NEAR_END) return read(from);
-    T part[BYTES / sizeof(T)] = {};
-    if (from < end) memcpy(part, from, lesser(sizeof part, uintptr_t(end) - uintptr_t(from)));
-    return read(part);
-}
-
-template <bool NEAR_END, bool BLOCKS, int PARTS>
-inline void fill_as(const Groups& given, Index first_row, Index rows, Index first, Index count, Index ahead, Terms* terms) {
+template <bool BLOCKS, int PARTS>
+INLINE void fill_as(const Groups& given, Index first_row, Index rows, Index first, Index count, Index ahead, Terms* terms) {
     using Term = std::conditional_t<BLOCKS, int8_t, int16_t>;
     const Groups g = given;  // which the stores could otherwise change
     const Shorts lanes = counting<Shorts, SHORTS>(), places = lanes >> g.shift;
     auto read = [&](const Term* own, const int16_t* blocks, size_t slot) LAMBDA {
-        const Shorts term = within<NEAR_END>(own + (slot >> g.shift), g.terms_end, [&](const Term* from) LAMBDA {
-            if constexpr (BLOCKS) return Shorts(look_up<4>(from, Bytes(places << 8))) & int16_t(0xff00);
-            else return __builtin_shuffle(load<Shorts>(from), places);
-        });
-        if constexpr (!BLOCKS) return term;
-        return rounded_product(term, within<NEAR_END>(blocks + slot / 16, g.blocks_end, [&](const int16_t* from) LAMBDA {
-            return __builtin_shuffle(broadcast_pair(from), lanes / 16);
-        }));
+        own += slot >> g.shift;
+        if constexpr (!BLOCKS) return __builtin_shuffle(load<Shorts>(own), places);
+        else return rounded_product(Shorts(look_up<4>(own, Bytes(places << 8))) & int16_t(0xff00),
+                                    __builtin_shuffle(broadcast_pair(blocks + slot / 16), lanes / 16));
     };
     const Term* own = static_cast<const Term*>(g.terms) + first_row * PARTS * g.count;
     const int16_t* blocks = g.blocks + first_row * PARTS * g.block_count;
@@ -58,13 +46,9 @@ inline void fill_as(const Groups& given, Index first_row, Index rows, Index firs
 
 // Of `count` stretches from `first` on, as [stretch][ROW_GROUP]. It prefetches those of the row `ahead` of each.
 __attribute__((noinline)) void fill_terms(const Matrix& m, Index first_row, Index rows, Index first, Index count, Index ahead, Terms* terms) {
-    const Groups& g = m.groups;
-    const Index later = m.rows - first_row - rows;
-    const bool near_end = later * g.count < BYTES + SLOTS || later < 3;
-    with_constant<2>(g.parts, [&](auto parts) LAMBDA {
-        if (near_end) (g.blocks ? fill_as<true, true, parts> : fill_as<true, false, parts>)(g, first_row, rows, first, count, ahead, terms);
-        else if (g.blocks) fill_as<false, true, parts>(g, first_row, rows, first, count, ahead, terms);
-        else fill_as<false, false, parts>(g, first_row, rows, first, count, ahead, terms);
+    with_constant<2>(m.groups.parts, [&](auto parts) LAMBDA {
+        if (m.groups.blocks) fill_as<true, parts>(m.groups, first_row, rows, first, count, ahead, terms);
+        else fill_as<false, parts>(m.groups, first_row, rows, first, count, ahead, terms);
     });
 }
 
