@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from ..sparse_ops import BadInput, SparsifiedLinear
+from ..sparse_ops.formats.huge_pages import trim_heap
 from .building import LayerReport, Progress, convert_layers
 from .checkpoint import artifacts
 from .checkpoint.assemble import named_tensors
@@ -21,6 +22,8 @@ from .sources.factors import with_factors
 from .staging import reading, staged_file, staged_folder
 from .staging.kinds import CHECKPOINT, LAYERS
 from .summary import Summary, count_parameters
+
+TRIMMED_BYTES = 2**25  # of output, between which the temporaries' memory is given back
 
 
 def _per_layer_folder(save_per_layer: str | Path, tensors_path: str | Path | None) -> Path:
@@ -54,12 +57,16 @@ def write_conversion(
             progress(report, total)
 
     def groups() -> Iterator[dict[str, Tensor]]:
+        done = 0
         for name, module in convert_layers(base, bits, note):
             if layers and isinstance(module, SparsifiedLinear):
                 artifacts.save_layer(layers / short_name(name), module)
             if file:
                 whole.update(named_tensors(module, name))
             yield named_tensors(module, name)
+            if (done := done + sum(x.nbytes for x in module.buffers())) > TRIMMED_BYTES:
+                trim_heap()
+                done = 0
 
     if folder:
         if (tokenizer := base.tokenizer()) is not None:

@@ -55,8 +55,12 @@ GROUPED = (
     "4 32 offsets blocks",
     "4 128 offsets reordered",
     "4 64 listed",
+    "5 32 offsets",
+    "6 16 blocks",
+    "7 256 offsets",
+    "8 512",
+    "8 128 fp8",
 )
-GROUPED += ("5 32 offsets", "6 16 blocks", "7 256 offsets", "8 512", "8 128 fp8")
 
 
 def _matrix(rows: int, columns: int, seed: str, density: float = 1.0, bits: int = 23) -> Tensor:

@@ -18,6 +18,7 @@ from samebits.verify.runtime import open_session, run_on_ids, run_session
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
+OTHERS = ROOT / "tests/made_by_others"
 needs_shared = pytest.mark.skipif(not (SHARED / "fixtures").is_dir(), reason="../shared/fixtures is absent")
 
 SMALL = SHAPES["small"]

@@ -7,11 +7,13 @@ import shlex
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
-from helpers import ROOT
+from helpers import OTHERS, ROOT
 from onnx_models import write_model
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 from samebits.scripts.main import make_parser
 from samebits.sparse_ops import seeded
@@ -33,6 +35,8 @@ def folder(files, monkeypatch):
     shutil.copytree(files.base, "HuggingFaceTB/SmolLM2-135M")
     shutil.copytree(files.checkpoint, "ckpt")
     shutil.copytree(files.checkpoint, "small")
+    shutil.copy(OTHERS / "gguf/qwen2.gguf", "model.gguf")
+    peft.get_peft_model(AutoModelForCausalLM.from_pretrained(files.base), peft.LoraConfig()).save_pretrained("my-lora")
     Path("questions.jsonl").write_text('"w1"\n{"prompt": "w2"}\n')
     monkeypatch.setattr("sys.stdin", io.StringIO("/exit"))
     save_file({"input.0": torch.ones(1, 2, 48)}, "reproducer.safetensors")

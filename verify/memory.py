@@ -1,9 +1,10 @@
 """How much memory the machine has, and giving it back."""
 
-import ctypes
 import gc
 import os
 from pathlib import Path
+
+from ..sparse_ops.formats.huge_pages import trim_heap
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -16,4 +17,4 @@ def memory_present() -> int:
 
 def release_memory() -> None:
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()

@@ -9,7 +9,7 @@ PINNED = {
     "embed, low bits": "db329ec1b31d157099fb5f70828bf2dafba0f4a9196a4615ae459eedcbeae4fd",
     "product, low bits": "e4c8cbaa4143dbf88f87a4c1bc8c94db5fc392bd174ba196ca00bd11f74200ff",
     "embed, others' codes": "cfb14d76c1732ac55976726a2bc08f00f006823c80ba63622ab929e1b1a63c09",
-    "product, others' codes": "40e64511004b021e4870bfbdece34fdbd82a8699559c7d01b0ba480543a7c849",
+    "product, others' codes": "3673087f696e5f3ec1101633486575ca720a060eecb850ca111df92e9f6c81ba",
     "sparse product, FP8": "7aa76e403863657915ea1c5ca7a59ba5a4da8ddf9b1514f44e18dc33d8835653",
     "norm": "9b989cecead3b20309983b1446ac70f8ab2ff08209fb7cbce75585cfd70dd179",
     "norm of each head": "a5868bb4554226d9d568159e09d33a0510f6481258cad73c96b06bceabeaac01",

@@ -129,7 +129,7 @@ def with_adapter(base: BaseModel, adapter: Adapter) -> BaseModel:
         name = re.sub(r"\.(base_layer|modules_to_save)\.", ".", name)
         if found := PART.fullmatch(name := name if name.startswith(("model.", "lm_head.")) else f"model.{name}"):
             updates[found[1]][found[2] + (found[3] or "")] = read
-        else:
+        elif ".original_module." not in name:  # which PEFT saves, but never runs
             whole[name] = read
     if not updates:
         raise BadInput("the adapter has no lora_A or lora_B tensors")

@@ -29,6 +29,8 @@ def _edit(module: nn.Module, stock: nn.Module) -> str | None:
         return "has had its forward replaced"
     if not all(map(_is_plumbing, [*module._forward_pre_hooks.values(), *module._forward_hooks.values()])):
         return "has a forward hook"
+    if (inner := getattr(module, "base_layer", None)) is not None:  # an adapter's wrapper
+        return _edit(inner, stock)
     for key, expected in vars(stock).items():
         matters = key in ("is_causal", "sliding_window") or (type(expected) is float and "dropout" not in key)
         if matters and getattr(module, key, None) != expected:

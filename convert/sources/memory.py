@@ -23,7 +23,9 @@ OF_AN_ADAPTER = re.compile(r"(.*)\.(lora_[A-Za-z_]+|modules_to_save)\.([^.]+)(\.
 
 def _quantisation(model: nn.Module, settings: dict[str, Any]) -> Quantisation | None:
     """gptqmodel changes its tensors as it loads them, and again when they first run."""
-    layers: dict[str, Any] = {name: x for name, x in model.named_modules() if "qweight" in x._buffers | x._parameters}
+    layers: dict[str, Any] = {
+        name: x for name, x in model.named_modules() if "qweight" in (*x._buffers, *x._parameters)
+    }
     for name, x in layers.items():
         if not type(x).__name__.startswith(UNPACKED_KERNELS) or x.qweight.dtype != x.qzeros.dtype:
             raise BadInput(

@@ -1,15 +1,15 @@
 // Instantiates every kernel on the primitives and register budgets that the including file has defined.
 
 #include "decoder/kernel_elementwise.h"
-#include "decoder/kernel_weights.h"
-#include "decoder/kernel_codes.h"
-#include "decoder/kernel_grouped.h"
+#include "products/kernel_weights.h"
+#include "products/kernel_codes.h"
+#include "products/kernel_grouped.h"
 #include "decoder/kernel_attention.h"
-#include "decoder/kernel_rows.h"
-#include "decoder/kernel_tile_layouts.h"
-#include "decoder/kernel_tiles.h"
-#include "decoder/kernel_byte_rule.h"
-#include "decoder/kernel_byte_products.h"
+#include "products/kernel_rows.h"
+#include "products/kernel_tile_layouts.h"
+#include "products/kernel_tiles.h"
+#include "products/kernel_byte_rule.h"
+#include "products/kernel_byte_products.h"
 
 namespace doubles {
 using namespace general;

@@ -55,7 +55,8 @@ def _encode_rows(given: Codes, rows: slice) -> Tensors:
 
 def _encode(given: Codes) -> Tensors:
     order = torch.zeros(0, dtype=torch.int32) if given.order is None else given.order.int()
-    return by_rows(*given.codes.shape, partial(_encode_rows, given)) | {"levels": _levels(given)[0], "order": order}
+    rows, columns = given.codes.shape
+    return by_rows(rows, columns, partial(_encode_rows, given)) | {"levels": _levels(given)[0], "order": order}
 
 
 class Grouped(Packed):

@@ -3,6 +3,7 @@
 A decoding step reads every weight once. In pages of 4 kB, looking up their addresses takes a seventh of its time.
 """
 
+import ctypes
 import mmap
 import threading
 import weakref
@@ -48,3 +49,9 @@ def zeros(count: int, like: Tensor) -> Tensor:
         return like.new_zeros(count)
     block, first = _blocks.take(size)
     return torch.frombuffer(block, dtype=like.dtype, count=count, offset=first)
+
+
+def trim_heap() -> None:
+    """Gives freed memory back. glibc keeps it, and fits few later tensors into the holes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

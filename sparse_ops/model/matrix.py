@@ -28,7 +28,7 @@ class Matrix(Checked):
 
     def _hold(self, packed: Packed) -> None:
         """Makes a checked matrix's tensors the buffers."""
-        held = {name: Watched.of(packed.tensors[name]) for name in packed.STORED}
+        held: dict[str, Tensor] = {name: Watched.of(packed.tensors[name]) for name in packed.STORED}
         held |= {name: self._with_slack(packed.tensors[name]) for name in packed.STREAMED}
         self._buffers.update(held)
         self._use(packed.holding(**held))

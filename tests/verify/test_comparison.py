@@ -21,7 +21,7 @@ MODELS = [
 ]
 
 
-@pytest.mark.skipif(not llama_cpp.is_installed(), reason="llama-cpp-python and gguf are not installed")
+@pytest.mark.skipif(not llama_cpp.is_installed(), reason="llama-cpp-python is not installed")
 @pytest.mark.parametrize("changes", MODELS)
 def test_the_peer_runs_the_same_model(tmp_path, cli, monkeypatch, changes):
     monkeypatch.chdir(tmp_path)

@@ -13,7 +13,7 @@ from .timing import clock
 
 
 def is_installed() -> bool:
-    return all(importlib.util.find_spec(name) for name in ("llama_cpp", "gguf"))
+    return importlib.util.find_spec("llama_cpp") is not None
 
 
 def _open(path: Path, context: int, **options: Any) -> Any:

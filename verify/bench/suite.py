@@ -53,7 +53,7 @@ def choose_peers(asked: Sequence[str] | None, device: torch.device) -> set[str]:
     if asked is None:
         return {"transformers", "llama.cpp"} if llama_cpp.is_installed() else {"transformers"}
     if "llama.cpp" in asked and not llama_cpp.is_installed():
-        raise BadInput("llama.cpp was asked for, but llama-cpp-python and gguf are not installed")
+        raise BadInput("llama.cpp was asked for, but llama-cpp-python is not installed")
     return set(asked)
 
 

@@ -114,7 +114,7 @@ def run(args: argparse.Namespace) -> int:
         print_table(["work", ">tokens", "runner", ">ms", ">tokens/s", ">GB/s", "speed-up"], map(_row, timings))
         timed_model = model is not None and args.only in (None, "model")
         if timed_model and args.peers is None and device.type == "cpu" and "llama.cpp" not in peers:
-            print("llama.cpp was not timed: it needs llama-cpp-python and gguf")
+            print("llama.cpp was not timed: it needs llama-cpp-python")
         memory = _memory(model, args.contexts) if model is not None and args.contexts else None
         if output:
             files.write_rows(output, machine, "timings", files.timing_rows(timings), memory=memory)

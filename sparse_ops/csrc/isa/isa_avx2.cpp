@@ -19,7 +19,7 @@ constexpr int BYTE_BIAS = 0, LOOK_UP_BITS = 4, BYTE_ROW_TOKENS = 2, PANEL_VECTOR
 template <class Value> constexpr int EXPANDED = WORD;
 
 #include "../kernel_vectors.h"
-#include "../decoder/kernel_masks.h"
+#include "../products/kernel_masks.h"
 
 INLINE Ints round_to_ints(Floats v) { return Ints(_mm256_cvtps_epi32(v)); }
 template <class V> INLINE void pin(V& v) { asm("" : "+x"(v)); }

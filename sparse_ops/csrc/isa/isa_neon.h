@@ -9,7 +9,7 @@ constexpr int BYTE_BIAS = 0, LOOK_UP_BITS = 6, BYTE_ROW_TOKENS = 4, PANEL_VECTOR
 template <class Value> constexpr int EXPANDED = 8;
 
 #include "../kernel_vectors.h"
-#include "../decoder/kernel_masks.h"
+#include "../products/kernel_masks.h"
 
 INLINE Ints round_to_ints(Floats v) { return vcvtnq_s32_f32(v); }
 template <class V> INLINE void pin(V& v) { asm("" : "+w"(v)); }

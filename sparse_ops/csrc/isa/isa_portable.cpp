@@ -14,7 +14,7 @@ constexpr int BYTE_BIAS = 0, LOOK_UP_BITS = 6, BYTE_ROW_TOKENS = 2, PANEL_VECTOR
 template <class Value> constexpr int EXPANDED = 8;
 
 #include "../kernel_vectors.h"
-#include "../decoder/kernel_masks.h"
+#include "../products/kernel_masks.h"
 
 template <class V> INLINE void pin(V&) {}
 INLINE Doubles widen_floats(HalfFloats v) { return __builtin_convertvector(v, Doubles); }

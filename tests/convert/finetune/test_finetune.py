@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from samebits.convert import convert, load
 from samebits.convert.finetune import Settings, finetune
 from samebits.convert.finetune.trainer import batch_for, training_backend, training_logits
-from samebits.convert.synthetic import write_sources
+from samebits.convert.synthetic import seeded_model, write_sources
 from samebits.sparse_ops import DenseLinear, SparsifiedLinear, cross_entropy, seeded, use_backend
 from samebits.sparse_ops.devices import devices_present
 from samebits.verify import get_hash, verify_checkpoint
@@ -174,7 +175,8 @@ def test_divergence_leaves_the_last_good_model(run, files):
 def test_bad_input(cli, run, files):
     (empty := files.root / "empty.txt").write_text("")
     (short := files.root / "short.txt").write_text("w1 w2 w3")
-    convert(files.base, None, dense := files.root / "dense")
+    shutil.copytree(files.checkpoint, dense := files.root / "dense")
+    seeded_model(tiny(), None).save_pretrained(dense)
     before = listing(files.root)
     for result, message in [
         (run("out", text=empty), "empty.txt is empty"),

@@ -249,7 +249,7 @@ def test_dead_layers_huge_columns_and_two_tokens(tmp_path):
         (["--bits", 3], "bits at the least"),
         (["--calibration", "missing.txt"], "missing.txt"),
         (["--output", "checkpoint"], "already exists"),
-        (["--base_model", "checkpoint"], "already a samebits model"),
+        (["--base_model", "checkpoint", "--output", "checkpoint", "--overwrite"], "is an input"),
     ],
 )
 def test_bad_input(files, cli, monkeypatch, options, message):

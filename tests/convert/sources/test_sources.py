@@ -73,14 +73,6 @@ def test_tables_that_follow_from_the_config_are_no_leftovers(files):
     assert_clean(files)
 
 
-def test_an_adapter_beside_the_weights_or_alone(files):
-    (files.base / "adapter_config.json").write_text("{}")
-    for _ in range(2):
-        with pytest.raises(BadInput, match="describes an adapter"):
-            converted(files)
-        (files.base / "config.json").unlink(missing_ok=True)
-
-
 def test_leftovers_among_compressed_layers(files):
     model, layer = whole_model(files), compressed_layer(files.factors / "0/mlp.up_proj")
     layer.workspace = torch.zeros(3)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from onnx_backend import OnnxOperations
 from triton_backend import DEVICE, TritonOperations, needs_gpu
 
-from samebits.convert.synthetic import seeded_codes
+from samebits.convert.synthetic import GROUPED, seeded_codes, seeded_grouped
 from samebits.sparse_ops import Native, Reference, formats, seeded
 from samebits.sparse_ops.backends import table
 from samebits.sparse_ops.backends.native import Program
@@ -16,6 +16,7 @@ from samebits.sparse_ops.backends.opaque import OPAQUE
 from samebits.sparse_ops.batch import Batch
 from samebits.sparse_ops.cache import CachedSequence, KVCache
 from samebits.sparse_ops.dispatch import Backend, chosen_backend
+from samebits.sparse_ops.formats.codes import Codes
 from samebits.verify.runners import threads
 from samebits.verify.selftest import BYTE_BITS, operation_cases
 
@@ -122,6 +123,30 @@ def test_the_worst_case_of_the_byte_rule(name, tokens, extreme):
     matrix = formats.checked(2**17, stored | {"column_scales": torch.full((2**17,), extreme).bfloat16()})
     assert matrix.quantise_input(x).integers.min() == 127
     agree(name, "linear", (x * signs).repeat(tokens // 2, 1)[None], matrix, None)
+
+
+@backends_for("linear")
+@given(kind=st.sampled_from(GROUPED), m=st.integers(1, 230), n=widths, tokens=st.integers(1, 70), size=sizes)
+@example(kind="4 128 offsets reordered", m=130, n=4200, tokens=290, size=1.0)
+@example(kind="4 32 offsets blocks", m=401, n=1280, tokens=1, size=1.0)
+def test_grouped_codes(name, kind, m, n, tokens, size):
+    agree(name, "linear", activations(tokens, n, size), matrix := seeded_grouped(m, n, kind, "c"), matrix.scales)
+
+
+@backends_for("linear")
+@pytest.mark.parametrize("tokens", [2, 34])
+def test_the_worst_case_of_offsets(name, tokens):
+    """The widest row, parallel to its input. Each weight is the small difference of a large level and offset."""
+    terms = torch.tensor([[1.0], [2.0]]).expand(1, 2, 2**12)
+    matrix = formats.Grouped.of(Codes(torch.zeros(1, 2**17, dtype=torch.uint8), 4, 32, terms))
+    assert int((matrix.integers().long() ** 2).sum()) > 0.99 * 2**39
+    agree(name, "linear", torch.tensor([[1.0], [-1.0]]).repeat(tokens // 2, 2**17)[None], matrix, None)
+
+
+@backends_for("embed")
+@given(kind=st.sampled_from([x for x in GROUPED if "reordered" not in x]), n=widths)
+def test_embed_of_grouped_codes(name, kind, n):
+    agree(name, "embed", seeded.integers((2, 9), 11, 0), seeded_grouped(11, n, kind, "table"))
 
 
 @backends_for("embed")

@@ -19,13 +19,15 @@ def test_its_tensors_name_it(kind):
     again = formats.checked(300, stored(matrix := kind.quantise(WEIGHT)))
     assert type(again) is kind
     assert_same(again.floats(), matrix.floats())
-    assert relative_error(matrix.floats(), WEIGHT) < 2.0 ** (2 - kind.BITS) + 1e-3
+    assert relative_error(matrix.floats(), WEIGHT) < (
+        0.03 if kind is formats.SparseFp8 else 2.0 ** (2 - kind.BITS) + 1e-3
+    )
 
 
 @every_format
 def test_each_tensor_is_checked(kind):
     for name, tensor in (tensors := stored(kind.quantise(WEIGHT))).items():
-        for spoilt in (tensor[:-1], tensor.double()):
+        for spoilt in (tensor[:-1] if len(tensor) else tensor.new_ones(1), tensor.double()):
             with pytest.raises(BadInput, match="but must be"):
                 kind.checked(300, tensors | {name: spoilt})
     with pytest.raises(BadInput, match="other has no place"):

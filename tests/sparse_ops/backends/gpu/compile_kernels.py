@@ -7,7 +7,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from samebits.convert.synthetic import seeded_codes
+from samebits.convert.synthetic import seeded_codes, seeded_grouped
 from samebits.sparse_ops import formats, seeded
 from samebits.sparse_ops.backends.gpu import eager, launch, tiles
 from samebits.sparse_ops.batch import Batch
@@ -63,6 +63,10 @@ for sparse, bits, n, tokens in [
 ops.embed(ids, matrix)
 for bits in (4, 5, 8):
     ops.embed(ids, matrix := seeded_codes(16, 4096, bits, "codes"))
+    for count in (1, 32):
+        ops.linear(torch.ones(count, 4096), matrix, matrix.scales)
+for kind in ("4 32 offsets blocks", "6 16 blocks", "8 128 fp8"):
+    ops.embed(ids, matrix := seeded_grouped(16, 4096, kind, "codes"))
     for count in (1, 32):
         ops.linear(torch.ones(count, 4096), matrix, matrix.scales)
 ops.rms_norm(x, x[0, 0], torch.ones(1))

@@ -10,7 +10,7 @@ import torch
 from helpers import assert_same, tiny
 from triton_backend import DEVICE, Triton, TritonOperations
 
-from samebits.convert.synthetic import seeded_codes, seeded_model
+from samebits.convert.synthetic import seeded_codes, seeded_grouped, seeded_model
 from samebits.sparse_ops import BadInput, Reference, formats, seeded, use_backend
 from samebits.sparse_ops.backends.gpu import attention, tiles
 from samebits.sparse_ops.backends.gpu import cuda_graphs as graphs
@@ -57,6 +57,14 @@ def test_the_largest_digits_and_sums(sparse, tokens):
 )
 def test_the_byte_rule(bits, m, n, tokens):
     agree("linear", seeded.uniform((tokens, n), 0) ** 3, matrix := seeded_codes(m, n, bits, "c"), matrix.scales)
+    agree("embed", seeded.integers((1, 2), m, 0), matrix)
+
+
+@pytest.mark.parametrize(
+    ("kind", "m", "n", "tokens"), [("4 32", 3, 1, 1), ("5 32 offsets", 9, 2100, 2), ("6 16 blocks", 70, 130, 33)]
+)
+def test_grouped_codes(kind, m, n, tokens):
+    agree("linear", seeded.uniform((tokens, n), 0) ** 3, matrix := seeded_grouped(m, n, kind, "c"), matrix.scales)
     agree("embed", seeded.integers((1, 2), m, 0), matrix)
 
 

@@ -84,7 +84,7 @@ def check_pinned(*command):
             general = general_results()
     assert general == general_results()
     assert hashes == {case: PINNED[case] for case in hashes}
-    assert len(remote.kernels_used) == 6
+    assert len(remote.kernels_used) == 8
     assert process.returncode == 0
 
 
