@@ -76,7 +76,7 @@ def export_legacy(model: SamebitsForCausalLM, output: str | Path, overwrite: boo
     """Each sparse layer's factors as they are held, in float32 CSR."""
     layers = {name: x for name, x in model.named_modules() if isinstance(x, SparsifiedLinear)}
     if not layers:
-        raise BadInput("the model has no sparse layer, so there are no factors to write")
+        raise BadInput("the model has no double-sparse layer, so there are no factors to write")
     with staged_folder(output, overwrite, LEGACY) as folder:
         for name, layer in layers.items():
             write_factors(folder / short_name(name), layer.a.to_dense(), layer.b.to_dense())

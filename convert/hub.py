@@ -29,6 +29,7 @@ def resolve(name: str | Path, patterns: list[str], **hub_options: Any) -> Path:
     if path.is_dir():
         return path
     if path.exists():
+        refuse_gguf(path)
         raise BadInput(f"{name} is a file, not a model's folder")
     repository, _, revision = str(name).partition("@")
     if isinstance(name, Path) or repository.count("/") > 1 or name.startswith((".", "/", "~")):
@@ -67,6 +68,17 @@ def list_files(name: str | Path) -> list[str]:
         return list_repo_files(repository, revision=revision or None)
     except Exception:  # as in `resolve`, which has just had an answer from the hub or the cache
         return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def refuse_gguf(path: Path) -> None:
+    """For a file that was given as a checkpoint."""
+    if path.is_file() and is_gguf(path):
+        raise BadInput(f"{path} is a GGUF file; make a checkpoint of it with `samebits convert --base_model`")
 
 
 def refuse_lfs_pointer(path: Path) -> None:

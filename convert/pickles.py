@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..sparse_ops import BadInput
-from .hub import refuse_lfs_pointer
+from .hub import refuse_gguf, refuse_lfs_pointer
 
 
 class Inert:
@@ -60,6 +60,7 @@ def read_pickle(path: Path) -> Any:
             return torch.load(path, weights_only=True, map_location="cpu", mmap=is_mapped(path))
     except Exception as error:  # a broken pickle can raise nearly anything
         refuse_lfs_pointer(path)
+        refuse_gguf(path)
         cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0] or type(error).__name__
         raise BadInput(
             f"{path} is not a whole, plain torch.save file ({cause}). "

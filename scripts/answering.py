@@ -63,8 +63,10 @@ def sampler_options(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_sampler(args: argparse.Namespace) -> "Sampler":
-    from samebits.sparse_ops import Sampler
+    from samebits.sparse_ops import BadInput, Sampler
 
+    if len(dict(args.logit_bias)) < len(args.logit_bias):
+        raise BadInput("--logit_bias names a token twice")
     given = {name: value for name in (*RANDOM, *PENALTIES) if (value := getattr(args, name)) is not None}
     default: dict[str, Any] = {"temperature": 1.0} if given.keys() & RANDOM else {}
     return Sampler(logit_bias=dict(args.logit_bias), **default | given)

@@ -6,11 +6,12 @@ from pathlib import Path
 from ...sparse_ops import BadInput
 from ...sparse_ops.errors import about
 from .. import hub
-from . import adapters
 from .base import BaseModel
 from .checkpoints import open_checkpoint
 from .folders import open_folder
 from .gguf.model import open_gguf
+from .lora import adapters
+from .lora.merging import with_adapter
 
 # Each gives None for what is not of its kind. A folder in transformers' layout is tried after them all.
 SOURCES: list[Callable[[str | Path], BaseModel | None]] = [open_gguf, open_checkpoint]
@@ -53,6 +54,10 @@ def open_source(name: str | Path, adapter: str | Path | None = None) -> BaseMode
     found, folder = adapters.read_adapter(name if adapter is None else adapter)
     base = _base_of(found, name) if is_adapter else _open(name)
     with about(adapter or name):
-        merged = adapters.with_adapter(base, found)
-    merged.paths, merged.tokenizer = (*base.paths, folder), lambda: hub.read_tokenizer(folder) or base.tokenizer()
+        merged = with_adapter(base, found)
+    tokenizer = adapters.adapter_tokenizer(folder, base.tokenizer)
+    merged.paths, merged.tokenizer = (*base.paths, folder), lambda: tokenizer
+    merged.generation_config = adapters.adapter_generation(folder, base, tokenizer)
+    if is_adapter:
+        merged.note(f"{name} is an adapter, and was merged into the model in {base.paths[0]}")
     return merged

@@ -39,7 +39,7 @@ class BaseModel:
     notes: list[str] = field(default_factory=list)  # what a user should know of how it was read
 
     def __post_init__(self) -> None:
-        self.config = from_stock(self.stock_config)
+        self.config, self.adapted = from_stock(self.stock_config), set[str]()  # the layers that an adapter changed
         shapes = architecture(self.config).tensor_shapes()
         refuse_leftovers(self.readers, shapes)
         if odd := [name for name in self.layers if len(shapes.get(f"{name}.weight", ())) != 2]:
@@ -78,11 +78,9 @@ class BaseModel:
             return layer
         if (shape := (layer.rows, layer.columns) if isinstance(layer, Packed) else layer.codes.shape) != (m, n):
             raise BadInput(f"its integers are {shape[0]}×{shape[1]}, but the config implies {m}×{n}")
-        return (
-            layer
-            if isinstance(layer, Codes)
-            else layer.checked(n, {part: layer.tensors[part] for part in layer.STORED})
-        )
+        if isinstance(layer, Codes):
+            return layer
+        return layer.checked(n, {part: layer.tensors[part] for part in layer.STORED})
 
     def original(self, name: str, m: int, n: int) -> Tensor | None:
         """The floats that a layer in another form stands for, if they are here too."""

@@ -24,7 +24,12 @@ def _edit(module: nn.Module, stock: nn.Module) -> str | None:
     if type(module).forward is not type(stock).forward and not type(module).__module__.startswith(LAYERS_FROM):
         return f"is a {type(module).__name__}, where its config gives a {type(stock).__name__}"
     own_forward = vars(module).get("forward", module.forward)
-    is_plumbing = hasattr(module, "quantization_scheme") or (hasattr(own_forward, "func") and _is_plumbing(own_forward))
+    own_code = getattr(own_forward, "__globals__", {}).get(
+        "__name__", ""
+    )  # its `__module__` may be that of what it wraps
+    is_plumbing = own_code.startswith("compressed_tensors.") or (
+        hasattr(own_forward, "func") and _is_plumbing(own_forward)
+    )
     if getattr(own_forward, "__func__", None) is not type(module).forward and not is_plumbing:
         return "has had its forward replaced"
     if not all(map(_is_plumbing, [*module._forward_pre_hooks.values(), *module._forward_hooks.values()])):
@@ -45,6 +50,7 @@ def _edit(module: nn.Module, stock: nn.Module) -> str | None:
 def refuse_edits(model: Any) -> None:
     """The exact model is built from the config and the weights alone, so it would lose any other change."""
     modules = dict(model.named_modules(remove_duplicate=False))
+    modules |= {name.replace(".original_module.", "."): x for name, x in modules.items()}  # of PEFT's modules_to_save
     for name, stock in stock_skeleton(model.config).named_modules():
         if hasattr(modules.get(name), FIELDS[0]):  # a layer of the published kernel
             continue

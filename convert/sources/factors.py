@@ -36,6 +36,11 @@ def with_factors(base: BaseModel, tensors_path: str | Path | None, tensor_type: 
     if tensors_path == "":  # an unset shell variable, which Path would read as "."
         raise BadInput("the tensors path is empty")
     factors = find_factors(Path(tensors_path).expanduser(), base.architecture.projections(), tensor_type)
+    if both := base.adapted & factors.keys():
+        raise BadInput(
+            f"the factors would replace {min(both)}, and with it the adapter's change. If they were made from the "
+            "merged model, convert that first, and give the checkpoint as --base_model"
+        )
     if isinstance(first := next(iter(factors.values())), InModel):
         _check_other_weights(base, first, tensors_path)
     return base.with_layers({name: partial(read_factors, place) for name, place in factors.items()})

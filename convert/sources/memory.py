@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ...sparse_ops import BadInput
-from .adapters import Adapter, with_adapter
 from .base import BaseModel
 from .edits import refuse_edits
 from .folders import base_model, unquantised_config
+from .lora.adapters import Adapter
+from .lora.merging import with_adapter
 from .quantised import Quantisation, find_quantisation
 from .weights import Readers
 
@@ -31,6 +32,10 @@ def _quantisation(model: nn.Module, settings: dict[str, Any]) -> Quantisation | 
             raise BadInput(
                 f"{name} is a {type(x).__name__} that has repacked its weights; convert the model from its files"
             )
+    if (settings.get("quantization_config") or {}).get("quant_method") == "gguf":  # which transformers has dequantised
+        return None
+    if not settings.get("quantization_config") and any(hasattr(x, "quantization_scheme") for x in model.modules()):
+        raise BadInput("its config does not yet say how it is quantised; save the model, and convert that")
     found = find_quantisation(settings)
     if found is not None and found.method == "gptq" and layers:
         is_version_2 = next(iter(layers.values())).qzero_format() == 2
@@ -48,7 +53,7 @@ def _adapter(model: Any, readers: Readers) -> tuple[Readers, Adapter | None]:
         raise BadInput(
             "exactly one adapter must be active, and not merged; else give the model that merge_and_unload returns"
         )
-    found = {key: OF_AN_ADAPTER.fullmatch(key) for key in readers}
+    found = {key: OF_AN_ADAPTER.fullmatch(key) for key in readers if ".quant_linear_module." not in key}  # an alias
     chosen = {f"{x[1]}.{x[2]}{x[4] or ''}": readers[key] for key, x in found.items() if x and x[3] in active}
     adapter = Adapter(model.peft_config[name := min(active)].to_dict(), chosen)
     if odd := [key for key, x in layers.items() if x.scaling.get(name, adapter.scaling(key)) != adapter.scaling(key)]:

@@ -1,5 +1,6 @@
 """Other tools' weight files, as tensors that are read one at a time."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -109,7 +110,7 @@ def has_weights(folder: Path) -> bool:
 def model_readers(name: str | Path, named_file: Any = None, any_name: bool = False) -> Readers:
     """Of a `save_pretrained` folder or a hub model. Its config may name the file to read.
 
-    With `any_name`, a lone safetensors file will do: AutoGPTQ names it after its settings.
+    With `any_name`, a lone file will do: AutoGPTQ names it after its settings.
     """
     files = [Path(str(named_file).removesuffix(".index.json"))] if named_file else list(map(Path, WEIGHT_FILES))
     for file in files:
@@ -117,7 +118,11 @@ def model_readers(name: str | Path, named_file: Any = None, any_name: bool = Fal
         for path in (folder / file.name, folder / f"{file.name}.index.json"):
             if path.is_file() or path.is_symlink():
                 return file_readers(*_weight_files(path))
-    others = [x for x in hub.list_files(name) if x.endswith(".safetensors") and "/" not in x] if any_name else []
-    if len(others) == 1:
-        return file_readers(hub.resolve(name, others) / others[0])
-    raise BadInput(f"{name} has no {' or '.join(map(str, files))}")
+    others = [x for x in hub.list_files(name) if re.fullmatch(r"[^/]*(\.safetensors|model[^/]*\.bin)", x)]
+    safest = [x for x in others if x.endswith(".safetensors")] or others
+    if any_name and len(safest) == 1:
+        return file_readers(hub.resolve(name, safest) / safest[0])
+    found = (
+        f"; it has {', '.join(others)}, which no config, index or quantize_config.json accounts for" if others else ""
+    )
+    raise BadInput(f"{name} has no {' or '.join(map(str, files))}{found}")

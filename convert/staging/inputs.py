@@ -1,6 +1,8 @@
 """What the running command reads, which none of its outputs may replace."""
 
+import glob
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -11,7 +13,7 @@ from .kinds import FACTORS, KINDS, external_data
 
 # What a reader looks for in a model's folder, and all that it may open there. A receipt may be kept beside these.
 PARTS = ("adapter_*", "finetune.json", *(pattern for kind in KINDS for pattern in kind.parts))
-MODEL_FILES = {*PARTS, "*.safetensors", "*.bin", "*_config.json", *(f"*/{x}" for x in FACTORS)}
+MODEL_FILES = {*PARTS, "*.safetensors", "*.bin", "*.gguf", "*_config.json", *(f"*/{x}" for x in FACTORS)}
 
 _inputs: ContextVar[tuple[Path, ...]] = ContextVar("samebits_inputs", default=())
 
@@ -38,6 +40,10 @@ def _identities(path: Path) -> set[tuple[int, int]]:
 
 def _read() -> set[tuple[int, int]]:
     files = [*_inputs.get(), *(file for source in _inputs.get() for x in MODEL_FILES for file in source.glob(x))]
+    parts = [
+        (file.parent, found[1]) for file in files if (found := re.fullmatch(r"(.*)-\d{5}-of-\d{5}\.gguf", file.name))
+    ]
+    files += [part for folder, stem in set(parts) for part in folder.glob(f"{glob.escape(stem)}-*-of-*.gguf")]
     graphs = [file for file in files if file.suffix.lower() == ".onnx" and file.is_file()]
     files += [graph.parent / name for graph in graphs for name in external_data(graph)]
     return {identity for file in files for identity in _identities(file)}

@@ -19,7 +19,8 @@ using namespace general;
 }  // namespace doubles
 
 constexpr Kernels KERNELS = {
-    NAME, TILE, TILE_OVERHEAD, TILE_SLOPE, GROUPED_TILES_FROM, quantise, pack_rows, row_product, pack_tile, tile_product, grouped_row, largest_block,
+    NAME, TILE, TILE_OVERHEAD, TILE_SLOPE, GROUPED_TILES_FROM,
+    quantise, pack_rows, row_product, pack_tile, tile_product, grouped_row, largest_block,
     PANEL_ROWS, PANELS_FROM, quantise_bytes, byte_rows, byte_panel, restore_row, attend, rms_norm, rotate, gate, add,
     {doubles::ROWS, doubles::COLUMNS, doubles::product, doubles::total, doubles::evaluate},
 };

@@ -107,6 +107,7 @@ INLINE Shorts widen(const int8_t* values);                  // in whatever form 
 template <int EACH> INLINE Shorts times(Shorts widened, const uint8_t* multipliers);  // one for EACH shorts
 INLINE Shorts rounded_product(Shorts a, Shorts b);          // (a * b + 2^14) >> 15, unless both are -2^15
 INLINE Shorts pick(const int16_t* sixteen, Shorts places);
+INLINE Shorts pick_top(const int8_t* bytes, Shorts places);  // one of SHORTS bytes, times 256
 // Spreads values over the set bits of a mask, widening 8-bit ones, and steps past those that it used. It takes
 // EXPANDED<Value> bits, and calls use(first bit, vector) for each SHORTS of them.
 template <class Value, class Use> INLINE void expand(const Value*& values, const uint8_t* mask, Use use);

@@ -93,7 +93,8 @@ int run(const char* isa, int threads, const Instruction* code, Index instruction
         if (s.op == LINEAR) {
             const Matrix& m = s.matrix;
             needs = (m.byte_rule() ? plan_byte_linear : plan_linear)(s, i ? &steps.back() : nullptr, kernels, shape.tokens);
-            const int kind = m.byte_rule() ? BYTE_ROWS : m.format == GROUPED ? GROUPED_ROWS : m.sparse() ? SPARSE_ROWS : DENSE_ROWS;
+            const int kind =
+                m.byte_rule() ? BYTE_ROWS : m.format == GROUPED ? GROUPED_ROWS : m.sparse() ? SPARSE_ROWS : DENSE_ROWS;
             used |= kind << (s.layout != Layout::ROWS);
         } else if (s.op == ATTEND) {
             const Index keys = round_up(shape.keys, PAGE);

@@ -104,7 +104,7 @@ class Sparse8(Sparse16, Dense8):
     @classmethod
     def of(cls, given: Codes) -> Self:
         """From codes with one step a row and no offsets, which it holds exactly."""
-        (rows, columns), scales = given.codes.shape, given.terms[:, 0, 0].contiguous()
+        (rows, columns), scales = given.codes.shape, arithmetic.flush(given.terms[:, 0, 0])
         ones = torch.ones(rows, padded(columns) // GROUP, dtype=torch.uint8)
         values = (given.codes - 2 ** (given.bits - 1)).view(torch.int8)
         return cls.checked(columns, cls.without_zeros({"values": values, "scales": scales, "multipliers": ones}))

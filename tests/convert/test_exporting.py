@@ -78,7 +78,10 @@ def test_refusals(cli, files):
         "--dtype goes with" in cli("export", files.checkpoint, "--dtype", "float16", "--output", files.root / "x").err
     )
     seeded_model(tiny(), None).save_pretrained(files.root / "dense")
-    assert "no sparse layer" in cli("export", files.root / "dense", "--format=legacy", "--output", files.root / "x").err
+    assert (
+        "no double-sparse layer"
+        in cli("export", files.root / "dense", "--format=legacy", "--output", files.root / "x").err
+    )
 
 
 @pytest.mark.parametrize(

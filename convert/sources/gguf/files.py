@@ -45,8 +45,7 @@ def find_files(name: str | Path) -> list[Path]:
     """Of a file, a folder, a hub name or `owner/name:Q4_K_M`. None are found where there are other weights."""
     path = Path(name).expanduser()
     if path.is_file():
-        with path.open("rb") as file:
-            is_gguf = file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf"
+        is_gguf = hub.is_gguf(path) or path.suffix.lower() == ".gguf"
         return [path.with_name(part) for part in _parts(path.name)] if is_gguf else []
     model, wanted = hub.split_file(name)
     files = hub.list_files(model)

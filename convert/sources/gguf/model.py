@@ -16,6 +16,7 @@ from ... import hub
 from ...checkpoint.config import from_stock, parse_base_config
 from ...checkpoint.layout import architecture
 from ..base import HEAD, BaseModel
+from ..weights import Readers
 from .files import Stored, find_files, read_headers
 from .settings import FACTORS, config_settings
 from .tensors import FLOATS, KEPT, read_codes, read_floats
@@ -46,12 +47,17 @@ def open_gguf(name: str | Path) -> BaseModel | None:
         stock = parse_base_config(config_settings(header, tensors) | token_settings(header))
         model, tokenizer = architecture(from_stock(stock)), read_tokenizer(header)
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[stock.model_type.upper()], len(model.blocks))
-        readers, layers, widened = {}, {}, Counter[str]()
+        readers: Readers = {}
+        layers, widened = {}, Counter[str]()
         tensors.pop(FACTORS, None)
         for ours, shape in model.tensor_shapes().items():
             if ours == HEAD and model.tied:
                 continue
-            if (tensor := tensors.pop(theirs := str(names.get_name(ours, (".weight", ".bias"))), None)) is None:
+            theirs = str(names.get_name(ours, (".weight", ".bias")))
+            if theirs not in tensors and ours.endswith("o_proj.bias"):  # a config gives all four biases, or none
+                readers[ours] = partial(torch.zeros, shape)
+                continue
+            if (tensor := tensors.pop(theirs, None)) is None:
                 raise BadInput(f"it has no tensor {theirs}")
             if tensor.shape != shape:
                 raise BadInput(f"{theirs} is {list(tensor.shape)}, but its settings imply {list(shape)}")
@@ -66,7 +72,7 @@ def open_gguf(name: str | Path) -> BaseModel | None:
         generation, unused = generation_settings(header)
         base = BaseModel(
             stock,
-            dict(readers),
+            readers,
             hub.parse_generation_config(generation, paths[0]),
             tuple(paths),
             lambda: tokenizer,

@@ -1,5 +1,6 @@
 """A GGUF file's settings as a config.json's."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,8 @@ YARN = {
     "original_context_length": "original_max_position_embeddings",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
+    "yarn_attn_factor": "attention_factor",
+    "yarn_truncate": "truncate",
 }
 # Other keys may be there with the value that changes nothing.
 IDLE = {"expert_count": 0, "expert_used_count": 0, "attention.causal": True, "rope.scaling.attn_factor": 1}
@@ -66,8 +69,10 @@ def config_settings(header: Mapping[str, Any], tensors: Mapping[str, Stored]) ->
     if (family := header.get("general.architecture")) not in FAMILIES:
         raise BadInput(f"the architecture '{family}' is unsupported; it must be one of {', '.join(FAMILIES)}")
     given = {key.removeprefix(f"{family}."): as_typed(x) for key, x in header.items() if key.startswith(f"{family}.")}
-    if odd := [key for key, x in given.items() if not isinstance(x, int | float | str)]:
-        raise BadInput(f"its {family}.{odd[0]} is a list; blocks that differ in that are unsupported")
+    if odd := [key for key, x in given.items() if not isinstance(x, str if key.endswith(".type") else int | float)]:
+        raise BadInput(
+            f"its {family}.{odd[0]} is {str(given[odd[0]])[:40]!r}; it must be one number, or for a type one word"
+        )
     if missing := [key for key in REQUIRED if not isinstance(given.get(key), int | float) or given[key] <= 0]:
         raise BadInput(f"its {family}.{missing[0]} is missing, or is not a positive number")
     if "token_embd.weight" not in tensors:
@@ -80,9 +85,9 @@ def config_settings(header: Mapping[str, Any], tensors: Mapping[str, Stored]) ->
     settings |= {"vocab_size": rows, "tie_word_embeddings": "output.weight" not in tensors}
     settings["rope_parameters"] = _rope(given, tensors.get(FACTORS))
     if family != "qwen2":
-        settings["attention_bias"] = "blk.0.attn_q.bias" in tensors
+        settings["attention_bias"] = any(re.fullmatch(r".*\.attn_(q|k|v|output)\.bias", name) for name in tensors)
     if family == "llama":
-        settings["mlp_bias"] = "blk.0.ffn_up.bias" in tensors
+        settings["mlp_bias"] = any(re.fullmatch(r".*\.ffn_(gate|up|down)\.bias", name) for name in tensors)
     idle = IDLE | {"attention.value_length": head_dim, "rope.dimension_count": head_dim, "vocab_size": rows}
     if odd := [key for key, x in given.items() if key not in DESCRIPTIVE and idle.get(key) != x]:
         raise BadInput(f"its setting {family}.{odd[0]} = {given[odd[0]]} is unsupported")

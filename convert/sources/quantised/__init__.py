@@ -70,6 +70,10 @@ class Quantisation:
     def split(self, stored: Readers, model: Architecture) -> tuple[Readers, dict[str, Any], list[str]]:
         """Readers of floats, those of the layers as they are stored, and notes."""
         readers = {name: read for name, read in stored.items() if not ACTIVATIONS.search(name)}
+        if self.method in ("gptq", "awq") and not any(name.endswith(".qweight") for name in readers):
+            raise BadInput(
+                f"its settings say {self.method}, but the weights that were read have no qweight. Are there two models?"
+            )
         layers = {}
         for layer, (m, n, biased) in replace(model, tied=False).layers().items():
             names = [
@@ -96,6 +100,9 @@ def find_quantisation(config: Mapping[str, Any], folder: Path | None = None) -> 
     if not all(isinstance(settings, dict) for settings, _ in given):
         raise BadInput("the config's quantization_config is not an object")
     settings = {key: x for one, _ in reversed(given) for key, x in one.items()}
+    for key in ("quant_method", "checkpoint_format", "format", "version"):
+        if len(values := {str(one[key]).lower() for one, _ in given if one.get(key)}) > 1:
+            raise BadInput(f"its config and the file beside it disagree on {key}: {' or '.join(sorted(values))}")
     implied = "bitsandbytes" if "load_in_8bit" in settings else next((x for _, x in given if x), None)
     method = settings.get("quant_method") or implied
     return Quantisation(str(getattr(method, "value", method)).lower(), settings)

@@ -52,7 +52,9 @@ def _described(scheme: Any) -> str:
 def check(settings: Settings) -> list[str]:
     for holder in (settings, *_groups(settings)):
         one_of(holder, "format", *FORMATS)
-    one_of(dict(settings.get("sparsity_config") or {}), "format", "dense", "sparse-bitmask", "sparse-24-bitmask")
+    if not isinstance(sparsity := settings.get("sparsity_config") or {}, dict):
+        raise BadInput("the quantisation setting sparsity_config is not an object")
+    one_of(sparsity, "format", "dense", "sparse-bitmask", "sparse-24-bitmask")
     if settings.get("transform_config"):
         raise BadInput(
             "the quantisation setting transform_config is unsupported: it may rotate activations as they run"
@@ -145,6 +147,15 @@ def _group_numbers(parts: Parts, scheme: Settings, group: int) -> Tensor:
     return torch.arange(parts.n) // group
 
 
+def _in_steps(parts: Parts, values: Tensor, steps: Tensor, largest: int, code_type: torch.dtype) -> Tensor | None:
+    """Floats beside a scale are weights, which this divides by it. They may also be codes that were cast: then None."""
+    if (quotients := (values / steps).nan_to_num()).abs().max() <= 4 * largest:
+        return quotients
+    if not torch.equal(values.to(code_type).to(values.dtype), values):
+        raise parts.wrong("weight", values, "it is neither codes nor within the range that its weight_scale gives")
+    return None
+
+
 def _floating(parts: Parts, scheme: Settings, group: int, steps: Tensor) -> Codes | Tensor:
     if "weight_zero_point" in parts and parts.take("weight_zero_point", None).float().any():
         raise BadInput(f"{parts.layer}.weight_zero_point is not zero, which is unsupported for floats")
@@ -154,14 +165,14 @@ def _floating(parts: Parts, scheme: Settings, group: int, steps: Tensor) -> Code
             steps = steps.float() / parts.take("weight_global_scale", FLOATS).float().flatten()[:1]
         return fp4_codes(packed, parts.n, group, steps.float())
     if (values := _values(parts)).dtype in FLOATS:
-        values = (values / spread(steps, group, parts.n)).clamp(-448, 448).to(FP8[0])
+        found = _in_steps(parts, values, spread(steps, group, parts.n), 448, FP8[0])
+        values = (values if found is None else found.clamp(-448, 448)).to(FP8[0])
     if values.dtype not in FP8:
         raise parts.wrong("weight", values, "the config says that it is FP8")
     return fp8_codes(values, group, steps)
 
 
 def decode(parts: Parts, settings: Settings) -> Codes | Tensor:
-    """Floats beside a scale have been decompressed, or were never compressed. Rounding them gives the codes."""
     if "weight_scale" not in parts and "weight_packed" not in parts:
         if (values := _values(parts)).dtype not in FLOATS:
             raise BadInput(
@@ -188,10 +199,11 @@ def decode(parts: Parts, settings: Settings) -> Codes | Tensor:
         )
     elif (values := _values(parts)).dtype in FLOATS:
         parts.taken.add("weight_packed")  # older releases keep it beside what they decompress
-        signed = values / steps[:, of_column] + (
-            0 if zeros is None else (zeros.float() - middle).to(values.dtype)[:, of_column]
-        )
-        codes = (signed.nan_to_num().clamp(-middle, middle - 1).round().float() + middle).byte()
+        if (signed := _in_steps(parts, values, steps[:, of_column], 2 * middle, torch.int8)) is None:
+            signed = values
+        elif zeros is not None:
+            signed += (zeros.float() - middle).to(signed.dtype)[:, of_column]
+        codes = (signed.clamp(-middle, middle - 1).round().float() + middle).byte()
     elif values.dtype == torch.int8 and -middle <= int(values.min()) <= int(values.max()) < middle:
         codes = values.view(torch.uint8) + middle
     else:

@@ -40,6 +40,8 @@ def decode_gptq(parts: Parts, settings: Settings) -> Codes | Tensor:
     zeros = _zeros(parts.take("qzeros", (packed.dtype,), len(steps), words), bits, parts.m, _is_version_1(settings))
     if "g_idx" in parts or settings.get("desc_act"):
         of_column = parts.take("g_idx", (torch.int32, torch.int64), parts.n)
+        if not 0 <= int(of_column.min()) <= int(of_column.max()) < len(steps):
+            raise parts.wrong("g_idx", of_column, f"it names other groups than the {len(steps)} that have scales")
     else:
         size = whole_number(settings, "group_size", -1)
         of_column = torch.arange(parts.n) // (size if size > 0 else parts.n)

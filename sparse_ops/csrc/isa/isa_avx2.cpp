@@ -59,6 +59,10 @@ INLINE Shorts pick(const int16_t* sixteen, Shorts places) {
     return half(0, both) | half(8, both ^ int16_t(0x8080));
 }
 
+INLINE Shorts pick_top(const int8_t* bytes, Shorts places) {
+    return Shorts(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(bytes)), __m256i(places << 8 | 0x80)));
+}
+
 // A byte shuffle cannot cross the middle of a vector. So one load is placed with the first mask byte's values ending
 // at its middle, where the second's begin, and each half has its own table.
 template <class Value, class Use> INLINE void expand(const Value*& values, const uint8_t* mask, Use use) {

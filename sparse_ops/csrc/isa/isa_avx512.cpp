@@ -59,6 +59,11 @@ INLINE Shorts pick(const int16_t* sixteen, Shorts places) {
     return Shorts(_mm512_permutexvar_epi16(__m512i(places), _mm512_castsi256_si512(load<__m256i>(sixteen))));
 }
 
+INLINE Shorts pick_top(const int8_t* bytes, Shorts places) {
+    const __m512i table = _mm512_castsi256_si512(load<__m256i>(bytes));
+    return Shorts(_mm512_maskz_permutexvar_epi8(0xaaaaaaaaaaaaaaaa, __m512i(places << 8), table));
+}
+
 // On Zen, the zeroing forms of vpexpand and vpcompress wait for the old content of their destination, and those
 // that touch memory are microcoded. Working in place avoids both.
 INLINE Shorts compress(Shorts v, __mmask32 bits) {

@@ -27,6 +27,10 @@ INLINE Shorts pick(const int16_t* sixteen, Shorts places) {
     return Shorts(vqtbl2q_u8(vld1q_u8_x2(reinterpret_cast<const uint8_t*>(sixteen)), Bytes(places * 0x0202 + 0x0100)));
 }
 
+INLINE Shorts pick_top(const int8_t* bytes, Shorts places) {
+    return Shorts(vqtbl1q_s8(vld1q_s8(bytes), Bytes(places << 8 | 0x80)));
+}
+
 INLINE Ints multiply_add(Ints sums, Shorts a, Shorts b) {
     return sums + Ints(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
 }

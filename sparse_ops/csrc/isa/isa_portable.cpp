@@ -43,6 +43,11 @@ INLINE Shorts pick(const int16_t* sixteen, Shorts places) {
     return places;
 }
 
+INLINE Shorts pick_top(const int8_t* bytes, Shorts places) {
+    UNROLL for (int i = 0; i < SHORTS; i++) places[i] = bytes[places[i]] * 256;
+    return places;
+}
+
 INLINE Ints4 lane_sums(Ints a, Ints b, Ints c, Ints d) {
     Ints rows[] = {a, b, c, d};
     transpose(rows);

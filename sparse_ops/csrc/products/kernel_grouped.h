@@ -3,7 +3,7 @@
 
 constexpr int SLOTS = STRETCH / GROUP;
 
-enum Part { MULTIPLIERS = 0, OFFSETS = 1, LOW_DIGITS = 0, HIGH_DIGITS = 1 };
+enum Part { MULTIPLIERS, OFFSETS, LOW_DIGITS = 0, HIGH_DIGITS };
 
 // Two numbers for every GROUP columns of a stretch: a row's multiplier and offset, or the digits of a token's sum.
 struct alignas(64) Terms {
@@ -24,8 +24,7 @@ INLINE void fill_as(const Groups& given, Index first_row, Index rows, Index firs
     auto read = [&](const Term* own, const int16_t* blocks, size_t slot) LAMBDA {
         own += slot >> g.shift;
         if constexpr (!BLOCKS) return __builtin_shuffle(load<Shorts>(own), places);
-        else return rounded_product(Shorts(look_up<4>(own, Bytes(places << 8))) & int16_t(0xff00),
-                                    __builtin_shuffle(broadcast_pair(blocks + slot / 16), lanes / 16));
+        else return rounded_product(pick_top(own, places), __builtin_shuffle(broadcast_pair(blocks + slot / 16), lanes / 16));
     };
     const Term* own = static_cast<const Term*>(g.terms) + first_row * PARTS * g.count;
     const int16_t* blocks = g.blocks + first_row * PARTS * g.block_count;
@@ -38,14 +37,16 @@ INLINE void fill_as(const Groups& given, Index first_row, Index rows, Index firs
             UNROLL for (int i = 0; i < SLOTS; i += SHORTS) {
                 const Shorts multipliers = read(own, blocks, slot + i);
                 store(to->parts[MULTIPLIERS] + i, multipliers);
-                if constexpr (PARTS == 2) store(to->parts[OFFSETS] + i, multipliers + read(own + g.count, blocks + g.block_count, slot + i));
+                if constexpr (PARTS == 2)
+                    store(to->parts[OFFSETS] + i, multipliers + read(own + g.count, blocks + g.block_count, slot + i));
             }
         }
     }
 }
 
 // Of `count` stretches from `first` on, as [stretch][ROW_GROUP]. It prefetches those of the row `ahead` of each.
-__attribute__((noinline)) void fill_terms(const Matrix& m, Index first_row, Index rows, Index first, Index count, Index ahead, Terms* terms) {
+__attribute__((noinline))
+void fill_terms(const Matrix& m, Index first_row, Index rows, Index first, Index count, Index ahead, Terms* terms) {
     with_constant<2>(m.groups.parts, [&](auto parts) LAMBDA {
         if (m.groups.blocks) fill_as<true, parts>(m.groups, first_row, rows, first, count, ahead, terms);
         else fill_as<false, parts>(m.groups, first_row, rows, first, count, ahead, terms);
@@ -100,7 +101,8 @@ INLINE void sum_slots(const int16_t* q, Index words, Index pitch, Terms* sums) {
     for (Index word = 0; word < round_up(words, STRETCH / WORD); word++) {
         Ints4 total{};
         if (word < words)
-            UNROLL for (int i = 0; i < WORD; i += 4) total += __builtin_convertvector(load<Shorts4>(q + word * pitch + i), Ints4);
+            UNROLL for (int i = 0; i < WORD; i += 4)
+                total += __builtin_convertvector(load<Shorts4>(q + word * pitch + i), Ints4);
         auto& parts = sums[word / (STRETCH / WORD)].parts;
         const Index slot = word % (STRETCH / WORD) * 4;
         store(parts[LOW_DIGITS] + slot, __builtin_convertvector(total & 255, Shorts4));
@@ -151,6 +153,8 @@ struct AnyGroupedRow {
     }
 };
 
+constexpr Index place_of(Index column) { return column / WORD * WORD + column % GROUP * 4 + column % WORD / GROUP; }
+
 INLINE void interleave_word(int16_t* q) {
     int16_t was[WORD];
     memcpy(was, q, sizeof was);
@@ -171,7 +175,7 @@ void grouped_row(const Matrix& m, Index row, float* y) {
     for (Index start = 0; start < m.columns; start += STRETCH) {
         unpack_stretch(m, row, start, weights);
         for (Index i = 0; i < lesser(STRETCH, m.columns - start); i++)
-            y[start + i] = float(weights[i / WORD * WORD + i % GROUP * 4 + i % WORD / GROUP]) * m.scales[row];
+            y[start + i] = float(weights[place_of(i)]) * m.scales[row];
     }
 }
 
@@ -189,7 +193,7 @@ float largest_block(const Matrix& m, Index row) {
         }
         int16_t* block = weights + start % STRETCH;
         const Index count = lesser(BLOCK, m.columns - start);
-        for (Index i = count; i % WORD; i++) block[i / WORD * WORD + i % GROUP * 4 + i % WORD / GROUP] = 0;
+        for (Index i = count; i % WORD; i++) block[place_of(i)] = 0;
         Ints high{}, low{};
         for (Index i = 0; i < round_up(count, WORD); i += SHORTS) {
             const Bits pairs = Bits(multiply_add(Ints{}, load<Shorts>(block + i), load<Shorts>(block + i)));

@@ -89,7 +89,8 @@ __attribute__((noinline)) void grouped_pass(RowGroup& group, const R (&first)[RO
         Ints sums[TOKENS][ROW_GROUP] = {};
         if (has_offsets)
             UNROLL for (int t = 0; t < TOKENS; t++)
-                UNROLL for (int r = 0; r < ROW_GROUP; r++) sums[t][r] = offset_sums(terms[r], inputs[t * stretches + stretch]);
+                UNROLL for (int r = 0; r < ROW_GROUP; r++)
+                    sums[t][r] = offset_sums(terms[r], inputs[t * stretches + stretch]);
         const Index start = word, end = lesser(word + STRETCH / WORD, words);
         do {
             values.step<R::LINES>();
@@ -125,8 +126,8 @@ void pack_rows(const float* x, Index tokens, const Matrix& m, int16_t* q, float*
         for (Index t = 0, count = lesser(step, tokens - first); t < count; t++) {
             int16_t* own = q + first * width + t * WORD;
             scales[first + t] = quantise_for(m, x + (first + t) * m.columns, own, count * WORD);
-            if (m.format == GROUPED)
-                sum_slots(own, m.words, count * WORD, static_cast<Terms*>(slot_sums) + (first + t) * ceil_div(width, STRETCH));
+            Terms* sums = static_cast<Terms*>(slot_sums) + (first + t) * (terms_bytes(m) / TERMS_BYTES);
+            if (m.format == GROUPED) sum_slots(own, m.words, count * WORD, sums);
         }
 }
 

@@ -51,7 +51,8 @@ const float* in_order(const Matrix& m, const float* x, Index tokens, void* spare
     if (!m.groups.order) return x;
     float* sorted = static_cast<float*>(spare);
     for (Index first = 0; first < tokens * m.columns; first += m.columns)
-        for (Index i = 0; i < m.columns; i++) sorted[first + i] = x[first + std::min<size_t>(m.groups.order[i], m.columns - 1)];
+        for (Index i = 0; i < m.columns; i++)
+            sorted[first + i] = x[first + std::min<size_t>(m.groups.order[i], m.columns - 1)];
     return sorted;
 }
 
@@ -104,7 +105,8 @@ void by_tiles(const Step& s, const Worker& w, Index tokens) {
 Scratch plan_linear(Step& s, const Step* previous, const Kernels& kernels, Index tokens) {
     const Matrix& m = s.matrix;
     const float density = float(m.count) / float(m.rows * m.columns);
-    const float tiles_from = m.format == GROUPED ? kernels.grouped_tile_tokens : kernels.tile_overhead + kernels.tile_slope * density;
+    const float tiles_from =
+        m.format == GROUPED ? kernels.grouped_tile_tokens : kernels.tile_overhead + kernels.tile_slope * density;
     if (tokens < tiles_from) s.layout = Layout::ROWS;
     else s.layout = m.sparse() ? Layout::COLUMNS : Layout::PAIRS;
     s.input_is_ready = s.follows(previous) && previous->layout == s.layout && same_input(previous->matrix, m);

@@ -3,10 +3,11 @@ import shutil
 import peft
 import pytest
 import torch
-from helpers import OTHERS, edit_json, edit_tensors, relative_error, tiny
+from helpers import OTHERS, byte_tokenizer, edit_json, edit_tensors, relative_error, tiny
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from samebits.convert import convert, load, patch_model
+from samebits.convert.hub import load_tokenizer
 from samebits.sparse_ops import BadInput, seeded
 from samebits.verify import get_hash
 
@@ -31,6 +32,8 @@ def adapted(base, added=0, **settings):
     [
         {"target_modules": ["embed_tokens", "v_proj"], "use_dora": True},
         {"target_modules": ["lm_head"]},
+        {"target_modules": "all-linear", "exclude_modules": ["k_proj"], "modules_to_save": ["mlp"]},
+        {"target_modules": ["q_proj"], "layers_to_transform": 1},
         {"target_modules": ["v_proj"], "lora_bias": True},
         {"target_modules": ["v_proj"], "bias": "all"},
         {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens", "norm"]},
@@ -73,6 +76,10 @@ def test_on_a_quantised_model(tmp_path):
         ({"init_lora_weights": "pissa"}, "changes the base weights"),
         ({"layer_replication": [[0, 1], [0, 1]]}, "layer_replication"),
         ({"r": 5}, r"not floats \[\d+, 5\]"),
+        ({"target_modules": ["q_proj"]}, "has tensors for .*k_proj, which its config does not"),
+        ({"target_modules": ["q_proj"], "layers_to_transform": [1]}, "q_proj, which its config does not"),
+        ({"target_modules": ".*(proj|head)"}, "has no tensors for lm_head"),
+        ({"modules_to_save": ["lm_head"]}, "among its modules_to_save"),
         ({"use_dora": True}, "no lora_magnitude_vector"),
         ({"base_model_name_or_path": "./absent"}, "give it as --adapter"),
     ],
@@ -106,3 +113,26 @@ def test_a_loaded_adapter_that_was_changed(edit, message):
     edit(model := adapted(BASE))
     with pytest.raises(BadInput, match=message):
         patch_model(model)
+
+
+def test_its_own_end_token_and_template(tmp_path):
+    base, adapter = (shutil.copytree(OTHERS / name, tmp_path / name) for name in ("float", "lora"))
+    byte_tokenizer().save_pretrained(base)
+    (base / "generation_config.json").write_text('{"eos_token_id": 2}')
+    shutil.copy(base / "tokenizer_config.json", adapter)
+    edit_json(adapter / "tokenizer_config.json", eos_token="<|start|>")
+    (adapter / "chat_template.jinja").write_text("its own")
+    convert(base, None, tmp_path / "c", adapter=adapter)
+    assert (load(tmp_path / "c").generation_config.eos_token_id, load_tokenizer(tmp_path / "c").chat_template) == (
+        [1, 2],
+        "its own",
+    )
+    (adapter / "generation_config.json").write_text('{"eos_token_id": 5}')
+    convert(base, None, tmp_path / "d", adapter=adapter)
+    assert load(tmp_path / "d").generation_config.eos_token_id == 5
+
+
+def test_factors_do_not_undo_it(files):
+    adapted(files.base).save_pretrained(files.root / "adapter")
+    with pytest.raises(BadInput, match="with it the adapter's change"):
+        convert(files.base, files.factors, files.root / "c", adapter=files.root / "adapter")

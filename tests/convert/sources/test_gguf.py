@@ -12,7 +12,7 @@ import torch
 from helpers import OTHERS, listing, relative_error
 from transformers import AutoModelForCausalLM
 
-from samebits.convert import convert, export_hf, load
+from samebits.convert import convert, export_hf, load, patch_model
 from samebits.convert.hub import load_tokenizer
 from samebits.convert.sources.gguf.files import Stored, read_headers
 from samebits.convert.sources.gguf.tensors import KEPT, read_codes, read_floats
@@ -166,3 +166,31 @@ def test_only_the_chosen_file_is_fetched(tmp_path, monkeypatch):
     assert [x.name for x in (tmp_path / "cache").rglob("*.gguf")] == ["m-Q3_K_M.gguf"]
     convert("owner/m-GGUF:Q8_0@v1", None, tmp_path / "d")
     assert load(tmp_path / "d").config.family == "qwen3"
+
+
+def test_no_part_can_be_written_over(cli, tmp_path):
+    first, second = (shutil.copy(path, tmp_path) for path in sorted(FOLDER.glob("qwen3-*")))
+    convert(first, None, tmp_path / "c")
+    assert "is an input" in cli("verify", tmp_path / "c", "--base_model", first, "--receipt", second, "--overwrite").err
+    for command in (["inspect", first], ["generate", first, "--prompt", "a"]):
+        assert "samebits convert" in cli(*command).err
+
+
+def test_biases_on_the_queries_keys_and_values_alone(tmp_path):
+    biases = {
+        f"blk.0.attn_{x}.bias": (np.arange(m, dtype=np.float32), None)
+        for x, m in zip("qkv", (256, 128, 128), strict=True)
+    }
+    convert(rewritten(tmp_path / "m.gguf", tensors=biases), None, tmp_path / "c")
+    attention = load(tmp_path / "c").model.layers[0].self_attn
+    assert [x.bias[:3].tolist() for x in (attention.k_proj, attention.v_proj, attention.o_proj)] == [
+        [0, 2, 4],
+        [0, 1, 2],
+        [0, 0, 0],
+    ]
+
+
+def test_one_that_transformers_loaded():
+    stock = AutoModelForCausalLM.from_pretrained(FOLDER, gguf_file="llama.gguf")
+    expected = stock(ids := torch.tensor([EXPECTED["input"]])).logits.detach()
+    assert relative_error(patch_model(stock)(ids).logits, expected) < 2e-3

@@ -125,9 +125,10 @@ def test_a_tensor_that_cannot_be_honoured(tmp_path, edit, message):
     [
         ("awq", {"quant_method": "aqlm"}, "method 'aqlm'"),
         ("awq", {"version": "gemv"}, "version = 'gemv'"),
-        ("gptq-3bit", {"checkpoint_format": "marlin"}, "'marlin'"),
+        ("gptq-3bit", {"is_marlin_format": True}, "is_marlin_format"),
         ("ct-w8a8", {"format": "marlin-24"}, "'marlin-24'"),
         ("ct-w8a8", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
+        ("ct-w8a8", {"sparsity_config": "x"}, "not an object"),
         ("fp8-block", {"weight_block_size": [128, 128]}, "blocks of 128×128"),
     ],
 )
@@ -173,3 +174,24 @@ def test_a_loaded_model(name, has_run, tmp_path):
         assert relative_error(model(IDS).logits, load(tmp_path / "c")(IDS).logits) < 0.03
     else:
         assert get_hash(model) == summary.model_hash
+
+
+@pytest.mark.parametrize("name", ["ct-w8a8", "ct-fp8-block", "ct13-24-fp8"])
+def test_codes_that_were_cast_to_floats(name, tmp_path):
+    def cast(tensors, gain=1):
+        tensors |= {key: x.float() * gain for key, x in tensors.items() if x.dtype in (torch.int8, torch.float8_e4m3fn)}
+
+    edit_tensors((source := copied(name, tmp_path)) / "model.safetensors", cast)
+    assert convert(source, None, tmp_path / "c").model_hash == convert(name, None, tmp_path / "d").model_hash
+    edit_tensors((source := copied(name, tmp_path / "other")) / "model.safetensors", lambda x: cast(x, 0.9))
+    with pytest.raises(BadInput, match="neither codes nor"):
+        convert(source, None, tmp_path / "e")
+
+
+def test_a_folder_that_says_two_things(tmp_path):
+    edit_json((source := copied("gptq-3bit", tmp_path)) / "quantize_config.json", checkpoint_format="gptq_v2")
+    with pytest.raises(BadInput, match="disagree on checkpoint_format"):
+        convert(source, None, tmp_path / "c")
+    shutil.copy("float/model.safetensors", source := copied("autogptq-4bit", tmp_path))
+    with pytest.raises(BadInput, match="two models"):
+        convert(source, None, tmp_path / "c")

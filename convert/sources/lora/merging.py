@@ -1,67 +1,22 @@
-"""A LoRA adapter, merged into its base model with the same bits on every machine."""
+"""Merges an adapter into its base model, with the same bits on every machine."""
 
 import copy
-import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...sparse_ops import BadInput, arithmetic
-from ...sparse_ops.errors import about
-from ...sparse_ops.formats.packed import check_finite, row_chunks
-from .. import hub
-from .base import EMBEDDING, HEAD, BaseModel
-from .weights import Readers, file_readers
+from ....sparse_ops import BadInput, arithmetic
+from ....sparse_ops.formats.packed import check_finite, row_chunks
+from ..base import EMBEDDING, HEAD, BaseModel
+from ..weights import Readers
+from .adapters import Adapter
 
-CONFIG, FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?(\.bias)?")
-# Settings that are applied, or that only say how it was trained or which tensors it has. Others must be unset.
-KNOWN = {"peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias", "bias"}
-KNOWN |= {"base_model_name_or_path", "revision", "task_type", "inference_mode", "auto_mapping", "peft_version"}
-KNOWN |= {"target_modules", "exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern"}
-KNOWN |= {"lora_dropout", "init_lora_weights", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"}
-KNOWN |= {"ensure_weight_tying", "fan_in_fan_out"}
-PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others subtract their start from the base weights
-
-
-@dataclass(frozen=True)
-class Adapter:
-    settings: Mapping[str, Any]
-    readers: Readers  # by the base model's names
-
-    def __post_init__(self) -> None:
-        if (kind := getattr(given := self.settings.get("peft_type"), "value", given)) != "LORA":
-            raise BadInput(f"its peft_type is {kind!r}; only LORA adapters can be merged")
-        if odd := [key for key, x in self.settings.items() if x and key not in KNOWN]:
-            raise BadInput(f"its setting {odd[0]} is unsupported; merge it with PEFT's merge_and_unload")
-        if (start := self.settings.get("init_lora_weights", True)) not in PLAIN_STARTS:
-            raise BadInput(f"init_lora_weights = '{start}' changes the base weights; have PEFT save it as a plain LoRA")
-
-    def _setting(self, layer: str, key: str, patterns: str) -> float:
-        try:
-            given = dict(self.settings.get(patterns) or {}).items()
-            value = next((x for name, x in given if re.match(rf"(.*\.)?({name})$", layer)), self.settings.get(key, 8))
-        except (re.error, TypeError, ValueError) as error:
-            raise BadInput(f"the adapter's {patterns} is not valid: {error}") from error
-        if not isinstance(value, int | float):
-            raise BadInput(f"the adapter's {key} is {value!r}, not a number")
-        return value
-
-    def rank(self, layer: str) -> int:
-        return int(self._setting(layer, "r", "rank_pattern"))
-
-    def scaling(self, layer: str) -> float:
-        rank = max(1, self.rank(layer))
-        return self._setting(layer, "lora_alpha", "alpha_pattern") / (
-            math.sqrt(rank) if self.settings.get("use_rslora") else rank
-        )
 
 
 class _Update(NamedTuple):
@@ -107,18 +62,29 @@ class _Update(NamedTuple):
         return (bias := base().float()) + self.read("B.bias", len(bias)) * self.adapter.scaling(self.layer)
 
 
-def read_adapter(name: str | Path) -> tuple[Adapter, Path]:
-    if name == "":  # an unset shell variable, which Path would read as "."
-        raise BadInput("the adapter's name is empty")
-    settings = hub.read_json(hub.resolve(name, hub.SMALL_FILES) / CONFIG)
-    for file in FILES:
-        if (path := hub.resolve(name, [*hub.SMALL_FILES, file]) / file).exists():
-            readers = {
-                key.removeprefix("base_model.model."): read for key, read in file_readers(path, rename=False).items()
-            }
-            with about(path.parent / CONFIG):
-                return Adapter(settings, readers), path.parent
-    raise BadInput(f"{name} has no {' or '.join(FILES)}")
+def _check_against_settings(
+    adapter: Adapter, base: BaseModel, updated: Collection[str], whole: Collection[str]
+) -> None:
+    """PEFT would leave out a tensor that the settings do not ask for, and start a missing one afresh."""
+    layers = [
+        name.removesuffix(".weight") for name, shape in base.architecture.tensor_shapes().items() if len(shape) == 2
+    ]
+    try:
+        odd = next((x for x in layers if adapter.targets(x) != (x in updated)), None)
+        lost = [x for x in layers if adapter.names("modules_to_save", x) and f"{x}.weight" not in whole]
+    except (re.error, TypeError) as error:
+        raise BadInput(
+            f"the adapter's target_modules, exclude_modules or modules_to_save is not valid: {error}"
+        ) from error
+    if odd:
+        found = (
+            "has tensors for {}, which its config does not"
+            if odd in updated
+            else "has no tensors for {}, which its config does"
+        )
+        raise BadInput(f"the adapter {found.format(odd)} target")
+    if lost:
+        raise BadInput(f"the adapter has no {lost[0]}.weight, which is among its modules_to_save")
 
 
 def with_adapter(base: BaseModel, adapter: Adapter) -> BaseModel:
@@ -131,15 +97,14 @@ def with_adapter(base: BaseModel, adapter: Adapter) -> BaseModel:
             updates[found[1]][found[2] + (found[3] or "")] = read
         elif ".original_module." not in name:  # which PEFT saves, but never runs
             whole[name] = read
-    if not updates:
-        raise BadInput("the adapter has no lora_A or lora_B tensors")
     shapes, stock = base.architecture.tensor_shapes(), copy.deepcopy(base.stock_config)
     needed = [
         *whole,
         *(f"{layer}.{'bias' if part == 'B.bias' else 'weight'}" for layer in updates for part in updates[layer]),
     ]
     if odd := [name for name in needed if name not in shapes]:
-        raise BadInput(f"the adapter changes {odd[0]}, which the base model does not have. Is it another model's?")
+        raise BadInput(f"the adapter changes {odd[0]}, which the base model does not have")
+    _check_against_settings(adapter, base, updates, whole)
 
     readers = base.readers | whole
     if base.config.tie_word_embeddings and {EMBEDDING, HEAD} & {*needed}:  # they are tied again if they end up equal
@@ -159,6 +124,9 @@ def with_adapter(base: BaseModel, adapter: Adapter) -> BaseModel:
             readers[f"{layer}.bias"] = partial(update.bias, readers[f"{layer}.bias"])
     layers = {name: read for name, read in base.layers.items() if f"{name}.weight" not in needed}
     merged = BaseModel(stock, readers, base.generation_config, base.paths, base.tokenizer, layers, [*base.notes])
+    merged.adapted = {name.rpartition(".")[0] for name in needed}
     if count := len(base.layers) - len(layers):
-        merged.note(f"widened, since a merged weight is no longer one of the source's codes: {count} layers")
+        merged.note(
+            f"the adapter's {count} layers are floats once merged, so any codes or factors of theirs are widened"
+        )
     return merged
