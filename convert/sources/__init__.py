@@ -9,7 +9,7 @@ from .. import hub
 from .base import BaseModel
 from .checkpoints import open_checkpoint
 from .folders import open_folder
-from .gguf.model import open_gguf
+from .gguf import open_gguf
 from .lora import adapters
 from .lora.merging import with_adapter
 

@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 import torch
 from torch import Tensor
@@ -23,6 +22,8 @@ KINDS = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3
 
 
 def _renamer(config: SamebitsConfig) -> Callable[[str], str]:
+    import gguf
+
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[KINDS[family(config)].upper()], config.num_hidden_layers)
     return lambda name: str(names.get_name(name, (".weight", ".bias")))
 
@@ -42,6 +43,8 @@ def check_writable(config: SamebitsConfig) -> None:
 
 def _write(path: Path, config: SamebitsConfig, kind: str, tensor: Callable[[str, tuple[int, ...]], np.ndarray]) -> None:
     """`tensor` gives matrices as `kind`, and vectors as float32."""
+    import gguf
+
     model, rename = architecture(config), _renamer(config)
     writer = gguf.GGUFWriter(path, KINDS[family(config)], use_temp_file=True)
     writer.add_context_length(model.max_positions)
@@ -71,6 +74,7 @@ def _write(path: Path, config: SamebitsConfig, kind: str, tensor: Callable[[str,
 
 def write_filler(path: Path, config: SamebitsConfig, kind: str) -> None:
     """A model of the same shape, for timing: llama.cpp's speed does not depend on the weights' values."""
+    import gguf
 
     @cache
     def filler(shape: tuple[int, ...]) -> np.ndarray:
@@ -137,4 +141,6 @@ def quantise(source: Path, target: Path, kind: str, squares: Mapping[str, Tensor
 
 
 def tensor_bytes(path: Path) -> dict[str, int]:
+    import gguf
+
     return {x.name: int(x.n_bytes) for x in gguf.GGUFReader(path).tensors}

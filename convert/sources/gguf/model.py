@@ -17,7 +17,7 @@ from ...checkpoint.config import from_stock, parse_base_config
 from ...checkpoint.layout import architecture
 from ..base import HEAD, BaseModel
 from ..weights import Readers
-from .files import Stored, find_files, read_headers
+from .files import Stored, read_headers
 from .settings import FACTORS, config_settings
 from .tensors import FLOATS, KEPT, read_codes, read_floats
 from .tokenizer import generation_settings, read_tokenizer, token_settings
@@ -39,9 +39,7 @@ def _codes(tensor: Stored, head_dim: int | None, *shape: int) -> Codes:
     return replace(found, **{name: _halves(x, head_dim) for name, x in by_row.items()})  # type: ignore[arg-type]
 
 
-def open_gguf(name: str | Path) -> BaseModel | None:
-    if not (paths := find_files(name)):
-        return None
+def read_gguf(paths: list[Path]) -> BaseModel:
     header, tensors = read_headers(paths)
     with about(paths[0]):
         stock = parse_base_config(config_settings(header, tensors) | token_settings(header))

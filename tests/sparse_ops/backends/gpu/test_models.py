@@ -7,15 +7,15 @@ from subprocess import CalledProcessError
 
 import pytest
 import torch
-from helpers import SMALL, assert_same, torchrun
+from helpers import OTHERS, SMALL, assert_same, torchrun
 from transformers import DynamicCache, StaticCache
 from triton_backend import Triton, needs_gpu
 
-from samebits.convert import export_onnx, load
+from samebits.convert import convert, export_onnx, load
 from samebits.convert.onnx import find_difference
 from samebits.convert.synthetic import SHAPES, seeded_layer, seeded_model
 from samebits.sparse_ops import BadInput, Reference, Sampler, seeded, use_backend
-from samebits.verify import Engine, Request, get_hash
+from samebits.verify import Engine, Request, get_hash, verify_checkpoint
 
 pytestmark = needs_gpu
 IDS = seeded.integers((3, 45), 300, 0)
@@ -42,6 +42,12 @@ def test_large_layers(m, n, bits):
     for _ in range(10):  # a race would not show every time
         for x, y in zip(inputs, expected, strict=True):
             assert_same(layer(x.cuda()).cpu(), y)
+
+
+@pytest.mark.parametrize("name", ["gptq-4bit-asym-actorder", "mlx-mixed", "ct13-24-fp8"])
+def test_converted_codes(name, tmp_path):
+    convert(OTHERS / name, None, tmp_path / "c")
+    assert verify_checkpoint(tmp_path / "c", devices=["cpu", "cuda"]).problems == []
 
 
 def test_it_moves_there_and_back(model, tmp_path):
