@@ -2,6 +2,9 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +16,19 @@ if TYPE_CHECKING:
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 FILE_SUFFIXES = (".onnx", ".pt", ".safetensors")
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+_fetched: ContextVar[dict[Any, Path] | None] = ContextVar("samebits_fetched", default=None)
+
+
+@contextmanager
+def asking_once() -> Iterator[None]:
+    """Inside, the same files are not asked of the hub again."""
+    token = _fetched.set({})
+    try:
+        yield
+    finally:
+        _fetched.reset(token)
 
 
 def is_hub_name(name: str | Path) -> bool:
@@ -36,6 +52,15 @@ def resolve(name: str | Path, patterns: list[str], **hub_options: Any) -> Path:
         raise BadInput(f"{name} does not exist")
     if revision and hub_options.setdefault("revision", revision) != revision:
         raise BadInput(f"{name} names another revision than {hub_options['revision']}")
+    fetched, key = _fetched.get(), (name, *patterns)
+    if fetched is None:
+        return _fetch(name, repository, patterns, hub_options)
+    if key not in fetched:
+        fetched[key] = _fetch(name, repository, patterns, hub_options)
+    return fetched[key]
+
+
+def _fetch(name: str, repository: str, patterns: list[str], hub_options: dict[str, Any]) -> Path:
     from huggingface_hub import snapshot_download  # as the imports below, only where it is needed: it is slow
     from huggingface_hub.errors import GatedRepoError
 

@@ -130,7 +130,7 @@ def _inputs(args: argparse.Namespace) -> Iterator[Any]:
 def _fetch(args: argparse.Namespace) -> None:
     """Turns each checkpoint's hub name into its folder in the cache. `args.names` keeps what was given."""
     from samebits.convert.checkpoint.opening import find_checkpoint
-    from samebits.convert.hub import is_hub_name
+    from samebits.convert.hub import is_hub_name, split_file
     from samebits.sparse_ops import BadInput
 
     if getattr(args, "revision", None) is not None:
@@ -138,7 +138,7 @@ def _fetch(args: argparse.Namespace) -> None:
         if (
             "@" in (given := getattr(args, first))
             or os.path.exists(given)
-            or not is_hub_name(f"{given}@{args.revision}")
+            or not is_hub_name(split_file(f"{given}@{args.revision}")[0])
         ):
             raise BadInput(f"--revision goes with a hub name that has none, not with {given}")
         setattr(args, first, f"{given}@{args.revision}")

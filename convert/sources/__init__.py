@@ -40,6 +40,7 @@ def _base_of(adapter: adapters.Adapter, name: str | Path) -> BaseModel:
         raise BadInput(f"{name} is an adapter; give it as --adapter beside its --base_model, since {error}") from error
 
 
+@hub.asking_once()
 def open_source(name: str | Path, adapter: str | Path | None = None) -> BaseModel:
     """From a hub name or a path. `name` may itself be an adapter."""
     if name == "":  # an unset shell variable, which Path would read as "."

@@ -20,17 +20,18 @@ def _is_plumbing(function: Any) -> bool:
     return (getattr(getattr(function, "func", function), "__module__", None) or "").startswith(PLUMBING)
 
 
+def _wraps_for_plumbing(forward: Any) -> bool:
+    """A wrapper's `__module__` may be that of what it wraps, so a plain function is known by its globals."""
+    if hasattr(forward, "func"):
+        return _is_plumbing(forward)
+    return getattr(forward, "__globals__", {}).get("__name__", "").startswith("compressed_tensors.")
+
+
 def _edit(module: nn.Module, stock: nn.Module) -> str | None:
     if type(module).forward is not type(stock).forward and not type(module).__module__.startswith(LAYERS_FROM):
         return f"is a {type(module).__name__}, where its config gives a {type(stock).__name__}"
     own_forward = vars(module).get("forward", module.forward)
-    own_code = getattr(own_forward, "__globals__", {}).get(
-        "__name__", ""
-    )  # its `__module__` may be that of what it wraps
-    is_plumbing = own_code.startswith("compressed_tensors.") or (
-        hasattr(own_forward, "func") and _is_plumbing(own_forward)
-    )
-    if getattr(own_forward, "__func__", None) is not type(module).forward and not is_plumbing:
+    if getattr(own_forward, "__func__", None) is not type(module).forward and not _wraps_for_plumbing(own_forward):
         return "has had its forward replaced"
     if not all(map(_is_plumbing, [*module._forward_pre_hooks.values(), *module._forward_hooks.values()])):
         return "has a forward hook"

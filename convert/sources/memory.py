@@ -58,9 +58,8 @@ def _adapter(model: Any, readers: Readers) -> tuple[Readers, Adapter | None]:
     adapter = Adapter(model.peft_config[name := min(active)].to_dict(), chosen)
     if odd := [key for key, x in layers.items() if x.scaling.get(name, adapter.scaling(key)) != adapter.scaling(key)]:
         raise BadInput(f"{odd[0]} has another scaling than its adapter's config gives; the exact model would lose that")
-    return {
-        re.sub(r"\.(base_layer|original_module)\.", ".", key): readers[key] for key, x in found.items() if not x
-    }, adapter
+    own = {re.sub(r"\.(base_layer|original_module)\.", ".", key): readers[key] for key, x in found.items() if not x}
+    return own, adapter
 
 
 def from_memory(given: Any) -> BaseModel:

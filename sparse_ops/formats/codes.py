@@ -80,7 +80,7 @@ class Codes:
     def of_fp8(cls, values: Tensor, group: int, steps: Tensor) -> Self:
         """The kernels round the smallest levels. So each row is first doubled as often as it can be, which is exact."""
         given = cls(values.view(torch.uint8), 8, group, steps.float()[:, None], levels=fp8_levels())
-        codes, gains = torch.empty_like(given.codes), torch.empty(len(values), 1)
+        codes, gains = torch.empty_like(given.codes), given.terms.new_empty(len(values), 1)
         for rows in row_chunks(*values.shape):
             check_finite(floats := values[rows].float(), "its FP8 weight")
             fraction, exponent = floats.abs().amax(1, keepdim=True).frexp()
@@ -125,7 +125,7 @@ class Codes:
         return codes.float().mul_(step).add_(*offset) if offset else codes.float().sub_(2 ** (self.bits - 1)).mul_(step)
 
     def floats(self) -> Tensor:
-        result = torch.empty(self.codes.shape)
+        result = self.codes.new_empty(self.codes.shape, dtype=torch.float32)
         for rows in row_chunks(*result.shape):
             result[rows, slice(None) if self.order is None else self.order] = self.sorted_floats(rows)
         return result

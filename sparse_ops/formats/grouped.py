@@ -37,7 +37,7 @@ def _encode_rows(given: Codes, rows: slice) -> Tensors:
     columns, (levels, unit) = given.codes.shape[1], _levels(given)
     check_finite(floats := given.sorted_floats(rows), "the weight")
     real = given.terms[rows] if given.blocks is None else given.blocks[rows] * 128.0  # a byte is 128ths of its block's
-    units = torch.tensor([[unit], [1.0]])[: real.shape[1]]
+    units = real.new_tensor([[unit], [1.0]])[: real.shape[1]]
     real, (multipliers, *offsets) = real * units, (given.real_terms(rows) * units).unbind(1)
     reach = multipliers.abs() + (multipliers + offsets[0]).abs() if offsets else multipliers.abs()
     least = arithmetic.divide(torch.cat([real.abs().flatten(1), reach], 1).amax(1, keepdim=True), BLOCK_NORM)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ....sparse_ops import BadInput, arithmetic
@@ -39,18 +38,16 @@ class _Update(NamedTuple):
         """Both factors are rounded to 19 bits, so that float64 multiplies them exactly in any order."""
         (m, n), rank = (weight := base()).shape, self.adapter.rank(self.layer)
         is_table = f"{self.layer}.weight" == EMBEDDING  # whose inputs are its rows
-        factors = (
-            (self.read("A", rank, m).T, self.read("B", n, rank))
-            if is_table
-            else (self.read("B", m, rank), self.read("A", rank, n).T)
-        )
-        (left, left_gain), (right, right_gain) = ((x, arithmetic.peak_gain(x)) for x in factors)
-        merged, right = torch.empty(m, n), (right * right_gain).round().T.double()
+        if is_table:
+            left, right = self.read("A", rank, m).T, self.read("B", n, rank)
+        else:
+            left, right = self.read("B", m, rank), self.read("A", rank, n).T
+        left_gain, right_gain = arithmetic.peak_gain(left), arithmetic.peak_gain(right)
+        left, right = (left * left_gain).round(), (right * right_gain).round().T.double()
+        merged, scaling = left.new_empty(m, n), self.adapter.scaling(self.layer)
         for rows in row_chunks(m, n):
-            sums = arithmetic.integer_product((left[rows] * left_gain[rows]).round(), right)
-            merged[rows] = weight[rows].float() + sums / left_gain[rows] / right_gain.T * self.adapter.scaling(
-                self.layer
-            )
+            change = arithmetic.integer_product(left[rows], right) / left_gain[rows] / right_gain.T * scaling
+            merged[rows] = weight[rows].float() + change
         if self.adapter.settings.get("use_dora") or "magnitude_vector" in self.parts:
             lines = merged.T if is_table else merged
             sizes = self.read("magnitude_vector", len(lines))[:, None]
@@ -76,13 +73,10 @@ def _check_against_settings(
         raise BadInput(
             f"the adapter's target_modules, exclude_modules or modules_to_save is not valid: {error}"
         ) from error
+    if odd in updated:
+        raise BadInput(f"the adapter has tensors for {odd}, which its config does not target")
     if odd:
-        found = (
-            "has tensors for {}, which its config does not"
-            if odd in updated
-            else "has no tensors for {}, which its config does"
-        )
-        raise BadInput(f"the adapter {found.format(odd)} target")
+        raise BadInput(f"the adapter has no tensors for {odd}, which its config targets")
     if lost:
         raise BadInput(f"the adapter has no {lost[0]}.weight, which is among its modules_to_save")
 

@@ -92,7 +92,7 @@ def powers_of_two(exponents: Tensor) -> Tensor:
 
 
 def fp4_codes(packed: Tensor, columns: int, group: int, steps: Tensor) -> Codes:
-    return Codes(unpack_bits(packed, 4, columns), 4, group, steps[:, None], levels=torch.tensor(E2M1))
+    return Codes(unpack_bits(packed, 4, columns), 4, group, steps[:, None], levels=steps.new_tensor(E2M1))
 
 
 def fp8_codes(values: Tensor, group: int, steps: Tensor) -> Codes | Tensor:

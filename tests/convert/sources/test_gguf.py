@@ -147,7 +147,7 @@ def test_files_are_found_in_a_folder(tmp_path):
             convert(source, None, tmp_path / "d")
 
 
-def test_only_the_chosen_file_is_fetched(tmp_path, monkeypatch):
+def test_only_the_chosen_file_is_fetched(cli, tmp_path, monkeypatch):
     files = {"m-Q3_K_M.gguf": "llama.gguf", "m-IQ3_K_M.gguf": "qwen2.gguf"}
     files |= {f"Q8_0/m-Q8_0-0000{i}-of-00002.gguf": f"qwen3-0000{i}-of-00002.gguf" for i in (1, 2)}
 
@@ -164,7 +164,9 @@ def test_only_the_chosen_file_is_fetched(tmp_path, monkeypatch):
         convert("owner/m-GGUF@v1", None, tmp_path / "c")
     convert("owner/m-GGUF:q3_k_m@v1", None, tmp_path / "c")
     assert [x.name for x in (tmp_path / "cache").rglob("*.gguf")] == ["m-Q3_K_M.gguf"]
-    convert("owner/m-GGUF:Q8_0@v1", None, tmp_path / "d")
+    assert (
+        cli("convert", "--base_model", "owner/m-GGUF:Q8_0", "--revision", "v1", "--output", tmp_path / "d").status == 0
+    )
     assert load(tmp_path / "d").config.family == "qwen3"
 
 

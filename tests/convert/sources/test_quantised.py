@@ -56,8 +56,11 @@ def test_every_runner_agrees(name, tmp_path):
     )
 
 
-def test_a_conversion_is_pinned(tmp_path):
+@pytest.mark.parametrize("default_type", [torch.float32, torch.bfloat16])
+def test_a_conversion_is_pinned(tmp_path, default_type, request):
     """They are the same with any instruction set and number of threads."""
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(default_type)
     hashes = [convert(name, None, tmp_path / name).model_hash for name in SOURCES]
     assert get_hash(hashes) == "ac61d87cbded14da234bc792b1cd5ae94d1f78ac11642d81a2b0be3ea24f5956"
 
