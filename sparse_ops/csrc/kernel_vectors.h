@@ -17,6 +17,10 @@ typedef uint64_t Longs __attribute__((vector_size(LANES * 4)));
 typedef int32_t Ints4 __attribute__((vector_size(16)));
 typedef float Floats4 __attribute__((vector_size(16)));
 
+struct ByteHalves {
+    Shorts even, odd;  // what was made of a vector's even bytes, and of its odd ones
+};
+
 constexpr int SHORTS = 2 * LANES, BYTES = 4 * LANES;
 
 // Each gives b if either is NaN.
@@ -107,6 +111,7 @@ INLINE Shorts widen(const int8_t* values);                  // in whatever form 
 template <int EACH> INLINE Shorts times(Shorts widened, const uint8_t* multipliers);  // one for EACH shorts
 INLINE Shorts rounded_product(Shorts a, Shorts b);          // (a * b + 2^14) >> 15, unless both are -2^15
 INLINE Shorts pick(const int16_t* sixteen, Shorts places);
+template <int SHIFT> INLINE ByteHalves pick_nibbles(const int16_t* sixteen, Bytes codes);  // by each byte's bits from SHIFT
 INLINE Shorts pick_top(const int8_t* bytes, Shorts places);  // one of SHORTS bytes, times 256
 // Spreads values over the set bits of a mask, widening 8-bit ones, and steps past those that it used. It takes
 // EXPANDED<Value> bits, and calls use(first bit, vector) for each SHORTS of them.

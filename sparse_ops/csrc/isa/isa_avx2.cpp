@@ -59,6 +59,16 @@ INLINE Shorts pick(const int16_t* sixteen, Shorts places) {
     return half(0, both) | half(8, both ^ int16_t(0x8080));
 }
 
+// The table's low bytes and its high ones are looked up apart, for twice the codes that `pick` takes.
+template <int SHIFT> INLINE ByteHalves pick_nibbles(const int16_t* sixteen, Bytes codes) {
+    const __m256i evens_first = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15));
+    const __m256i table = _mm256_shuffle_epi8(load<__m256i>(sixteen), evens_first);
+    const __m256i places = __m256i(Shorts(_mm256_shuffle_epi8(__m256i(codes), evens_first)) >> SHIFT & 0x0f0f);
+    const __m256i low = _mm256_shuffle_epi8(_mm256_permute4x64_epi64(table, 0x88), places);
+    const __m256i high = _mm256_shuffle_epi8(_mm256_permute4x64_epi64(table, 0xdd), places);
+    return {Shorts(_mm256_unpacklo_epi8(low, high)), Shorts(_mm256_unpackhi_epi8(low, high))};
+}
+
 INLINE Shorts pick_top(const int8_t* bytes, Shorts places) {
     return Shorts(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(bytes)), __m256i(places << 8 | 0x80)));
 }

@@ -59,6 +59,13 @@ INLINE Shorts pick(const int16_t* sixteen, Shorts places) {
     return Shorts(_mm512_permutexvar_epi16(__m512i(places), _mm512_castsi256_si512(load<__m256i>(sixteen))));
 }
 
+// The table repeats, so the junk need not be cleared.
+template <int SHIFT> INLINE ByteHalves pick_nibbles(const int16_t* sixteen, Bytes codes) {
+    const __m512i table = _mm512_broadcast_i64x4(load<__m256i>(sixteen));
+    auto by = [&](Shorts places) LAMBDA { return Shorts(_mm512_permutexvar_epi16(__m512i(places), table)); };
+    return {by(Shorts(codes) >> SHIFT), by(Shorts(codes) >> (8 + SHIFT))};
+}
+
 INLINE Shorts pick_top(const int8_t* bytes, Shorts places) {
     const __m512i table = _mm512_castsi256_si512(load<__m256i>(bytes));
     return Shorts(_mm512_maskz_permutexvar_epi8(0xaaaaaaaaaaaaaaaa, __m512i(places << 8), table));

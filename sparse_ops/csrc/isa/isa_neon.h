@@ -27,6 +27,10 @@ INLINE Shorts pick(const int16_t* sixteen, Shorts places) {
     return Shorts(vqtbl2q_u8(vld1q_u8_x2(reinterpret_cast<const uint8_t*>(sixteen)), Bytes(places * 0x0202 + 0x0100)));
 }
 
+template <int SHIFT> INLINE ByteHalves pick_nibbles(const int16_t* sixteen, Bytes codes) {
+    return {pick(sixteen, Shorts(codes) >> SHIFT & 15), pick(sixteen, Shorts(codes) >> (8 + SHIFT) & 15)};
+}
+
 INLINE Shorts pick_top(const int8_t* bytes, Shorts places) {
     return Shorts(vqtbl1q_s8(vld1q_s8(bytes), Bytes(places << 8 | 0x80)));
 }

@@ -43,6 +43,10 @@ INLINE Shorts pick(const int16_t* sixteen, Shorts places) {
     return places;
 }
 
+template <int SHIFT> INLINE ByteHalves pick_nibbles(const int16_t* sixteen, Bytes codes) {
+    return {pick(sixteen, Shorts(codes) >> SHIFT & 15), pick(sixteen, Shorts(codes) >> (8 + SHIFT) & 15)};
+}
+
 INLINE Shorts pick_top(const int8_t* bytes, Shorts places) {
     UNROLL for (int i = 0; i < SHORTS; i++) places[i] = bytes[places[i]] * 256;
     return places;

@@ -65,10 +65,16 @@ template <int BITS, bool LISTED = false> struct GroupedRow {
     INLINE GroupedRow(const Matrix& m, Index row)
         : values(static_cast<const uint8_t*>(m.values) + row * m.words * 8 * BITS), levels(m.groups.levels) {}
 
-    // Of the codes in the low or the high bytes of these shorts, which have junk above them.
-    template <int SHIFT> INLINE Shorts level(Shorts codes) const {
-        if constexpr (LISTED) return BITS == 4 ? pick(levels, codes >> SHIFT & 15) : byte_level(levels, codes >> SHIFT);
-        else return codes << (16 - BITS - SHIFT) & int16_t(SHIFT ? 0xffff << (16 - BITS) : 0xffff);
+    // Of codes that have junk above them.
+    INLINE ByteHalves levels_of(Bytes codes) const {
+        if constexpr (!LISTED) {
+            return {Shorts(codes) << (16 - BITS), Shorts(codes) << (8 - BITS) & int16_t(0xffff << (16 - BITS))};
+        } else if constexpr (BITS == 4) {
+            return pick_nibbles<0>(levels, codes);
+        } else {
+            const ByteHalves high = pick_nibbles<4>(levels, codes), low = pick_nibbles<0>(levels + 16, codes);
+            return {rounded_product(high.even, low.even), rounded_product(high.odd, low.odd)};
+        }
     }
 
     // Calls use(place, weights without their offsets) for BYTES codes from `i`. A word's even codes have its first
@@ -78,8 +84,9 @@ template <int BITS, bool LISTED = false> struct GroupedRow {
         const uint8_t* bytes = values + word * 8 * BITS;
         Longs codes = plane<LOW>(bytes, i);
         if constexpr (BITS > LOW) codes = joined<LOW>(codes, plane<BITS - LOW>(bytes + 8 * LOW, i));
-        use(i / 2, rounded_product(level<0>(Shorts(codes)), multipliers));
-        use(i / 2 + WORD / 2, rounded_product(level<8>(Shorts(codes)), multipliers));
+        const ByteHalves found = levels_of(Bytes(codes));
+        use(i / 2, rounded_product(found.even, multipliers));
+        use(i / 2 + WORD / 2, rounded_product(found.odd, multipliers));
     }
 };
 

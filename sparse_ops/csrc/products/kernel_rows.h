@@ -79,7 +79,7 @@ __attribute__((noinline)) void grouped_pass(RowGroup& group, const R (&first)[RO
     const int16_t* x = group.p.x + first_token * words * WORD;
     Prefetch values = group.values;
     R row[ROW_GROUP];
-    UNROLL for (int r = 0; r < ROW_GROUP; r++) row[r] = first[r];
+    UNROLL for (int r = 0; r < ROW_GROUP; r++) row[r] = first[r], row[r].levels = first[0].levels;  // so they are loaded once
 
     const bool has_offsets = group.p.matrix.groups.parts == 2;
     const Terms* inputs = static_cast<const Terms*>(group.p.slot_sums) + first_token * stretches;

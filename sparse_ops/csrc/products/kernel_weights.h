@@ -1,10 +1,5 @@
 // Walks along one row of a Matrix in one of the dense and sparse forms, giving int16 weights.
 
-// Each half of a code's byte picks from a list of its own.
-INLINE Shorts byte_level(const int16_t* levels, Shorts codes) {
-    return rounded_product(pick(levels, codes >> 4 & 15), pick(levels + 16, codes & 15));
-}
-
 template <bool SPARSE_, class Value, bool FP8 = false> struct Row {
     static constexpr bool SPARSE = SPARSE_, NARROW = sizeof(Value) == 1 && !FP8, GROUPED = false;
     static constexpr int STEP = SPARSE ? EXPANDED<Value> : SHORTS;
@@ -24,9 +19,12 @@ template <bool SPARSE_, class Value, bool FP8 = false> struct Row {
         if constexpr (FP8) levels = m.groups.levels, gain = m.gains + row;
     }
 
+    // Each half of a code's byte picks from a list of its own.
     INLINE Shorts from_fp8(Shorts widened) const {
         constexpr uint8_t ONES[] = {1, 1};
-        return rounded_product(byte_level(levels, times<SHORTS>(widened, ONES)), Shorts{} + *gain);
+        const Shorts codes = times<SHORTS>(widened, ONES);
+        const Shorts level = rounded_product(pick(levels, codes >> 4 & 15), pick(levels + 16, codes & 15));
+        return rounded_product(level, Shorts{} + *gain);
     }
 
     // Calls use(column within the word, weights) for the STEP columns from `i`, zeros included. Past a dense row's

@@ -104,7 +104,8 @@ void by_tiles(const Step& s, const Worker& w, Index tokens) {
 
 Scratch plan_linear(Step& s, const Step* previous, const Kernels& kernels, Index tokens) {
     const Matrix& m = s.matrix;
-    const float density = float(m.count) / float(m.rows * m.columns);
+    // FP8 is slow to decode, which rows do for each zero and each pass too.
+    const float density = m.format == SPARSE_FP8 ? 0 : float(m.count) / float(m.rows * m.columns);
     const float tiles_from =
         m.format == GROUPED ? kernels.grouped_tile_tokens : kernels.tile_overhead + kernels.tile_slope * density;
     if (tokens < tiles_from) s.layout = Layout::ROWS;
