@@ -66,6 +66,8 @@ def _check_against_settings(
     layers = [
         name.removesuffix(".weight") for name, shape in base.architecture.tensor_shapes().items() if len(shape) == 2
     ]
+    if adapter.settings.get("ensure_weight_tying") and base.config.tie_word_embeddings:
+        layers.remove(HEAD.removesuffix(".weight"))  # it has tensors wherever the embedding has
     try:
         odd = next((x for x in layers if adapter.targets(x) != (x in updated)), None)
         lost = [x for x in layers if adapter.names("modules_to_save", x) and f"{x}.weight" not in whole]

@@ -32,6 +32,7 @@ def adapted(base, added=0, **settings):
     [
         {"target_modules": ["embed_tokens", "v_proj"], "use_dora": True},
         {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
         {"target_modules": "all-linear", "exclude_modules": ["k_proj"], "modules_to_save": ["mlp"]},
         {"target_modules": ["q_proj"], "layers_to_transform": 1},
         {"target_modules": ["v_proj"], "lora_bias": True},
