@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 FILE_SUFFIXES = (".onnx", ".pt", ".safetensors")
+GGUF_PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.I)
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
@@ -98,6 +99,12 @@ def list_files(name: str | Path) -> list[str]:
 def is_gguf(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(4) == b"GGUF"
+
+
+def gguf_parts(name: str) -> list[str]:
+    """All the files of the GGUF model that this is one of."""
+    count = int(found[1]) if (found := GGUF_PART.search(name)) else 1
+    return [GGUF_PART.sub(f"-{i + 1:05}-of-{count:05}", name) for i in range(count)]
 
 
 def refuse_gguf(path: Path) -> None:

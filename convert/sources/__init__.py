@@ -1,6 +1,7 @@
 """Where weights come from. A source gives each layer as floats, as two factors, or as codes or integers."""
 
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 from ...sparse_ops import BadInput
@@ -56,6 +57,7 @@ def open_source(name: str | Path, adapter: str | Path | None = None) -> BaseMode
     base = _base_of(found, name) if is_adapter else _open(name)
     with about(adapter or name):
         merged = with_adapter(base, found)
+    base.tokenizer = cache(base.tokenizer)
     tokenizer = adapters.adapter_tokenizer(folder, base.tokenizer)
     merged.paths, merged.tokenizer = (*base.paths, folder), lambda: tokenizer
     merged.generation_config = adapters.adapter_generation(folder, base, tokenizer)

@@ -1,14 +1,13 @@
 """What the running command reads, which none of its outputs may replace."""
 
-import glob
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
 from ...sparse_ops import BadInput
+from ..hub import gguf_parts
 from .kinds import FACTORS, KINDS, external_data
 
 # What a reader looks for in a model's folder, and all that it may open there. A receipt may be kept beside these.
@@ -40,10 +39,7 @@ def _identities(path: Path) -> set[tuple[int, int]]:
 
 def _read() -> set[tuple[int, int]]:
     files = [*_inputs.get(), *(file for source in _inputs.get() for x in MODEL_FILES for file in source.glob(x))]
-    parts = [
-        (file.parent, found[1]) for file in files if (found := re.fullmatch(r"(.*)-\d{5}-of-\d{5}\.gguf", file.name))
-    ]
-    files += [part for folder, stem in set(parts) for part in folder.glob(f"{glob.escape(stem)}-*-of-*.gguf")]
+    files += {file.parent / part for file in files for part in gguf_parts(file.name)} - {*files}
     graphs = [file for file in files if file.suffix.lower() == ".onnx" and file.is_file()]
     files += [graph.parent / name for graph in graphs for name in external_data(graph)]
     return {identity for file in files for identity in _identities(file)}

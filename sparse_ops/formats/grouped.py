@@ -108,7 +108,7 @@ class Grouped(Packed):
         return *super().sizes, self.group, *self.tensors["blocks"].shape[1:]
 
     def check(self) -> Self:
-        from ..backends.native.measuring import largest_block  # which takes a hundredth of torch's time
+        from ..backends.native.measuring import largest_block  # torch would unpack every weight at each load
 
         groups, blocks, levels, order = (self.tensors[name] for name in self.OPERANDS)
         width, bits = padded(self.columns), self.bits if self.values.ndim and self.bits in PLANES else self.BITS

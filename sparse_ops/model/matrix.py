@@ -76,10 +76,6 @@ class Matrix(Checked):
         return self._packed.bits
 
     @property
-    def is_reordered(self) -> bool:
-        return len(self._buffers.get("order", ())) > 0  # type: ignore[arg-type]
-
-    @property
     def stored(self) -> int:
         return self.packed.stored
 

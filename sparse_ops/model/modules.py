@@ -154,7 +154,7 @@ class SparsifiedLinear(Linear):
 
 class Embedding(Weighted):
     def __init__(self, matrix: Matrix) -> None:
-        if matrix.is_reordered:
+        if matrix.packed.order is not None:
             raise BadInput("an embedding's columns must be in their order")
         super().__init__()
         self.matrix = matrix

@@ -7,32 +7,29 @@ from pathlib import Path, PurePath
 from ....sparse_ops import BadInput
 from ... import hub
 
-PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.I)
 NOT_A_MODEL = re.compile(r"^\.|mmproj|imatrix", re.I)
-
-
-def _parts(name: str) -> list[str]:
-    """All the files of the model that this is one of."""
-    count = int(found[1]) if (found := PART.search(name)) else 1
-    return [PART.sub(f"-{i + 1:05}-of-{count:05}", name) for i in range(count)]
 
 
 def _choose(place: str | Path, files: Iterable[str], wanted: str | None, how: str) -> list[str]:
     """The files of the one model there, or of the one whose name is or has `wanted`."""
     models = sorted(
-        {_parts(x)[0] for x in files if x.lower().endswith(".gguf") and not NOT_A_MODEL.search(PurePath(x).name)}
+        {
+            hub.gguf_parts(x)[0]
+            for x in files
+            if x.lower().endswith(".gguf") and not NOT_A_MODEL.search(PurePath(x).name)
+        }
     )
     chosen = models
     if wanted is not None:
         tag = re.compile(rf"(^|[-._/]){re.escape(wanted)}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.I)
-        chosen = [x for x in models if wanted in _parts(x)] or [x for x in models if tag.search(x)]
+        chosen = [x for x in models if wanted in hub.gguf_parts(x)] or [x for x in models if tag.search(x)]
         if not chosen:
             raise BadInput(f"{place} has no GGUF model '{wanted}'; it has {', '.join(models) or 'none'}")
     if len(chosen) > 1:
         raise BadInput(
             f"{place} holds several GGUF models ({', '.join(chosen)}); name one, as in {how.format(chosen[0])}"
         )
-    return _parts(chosen[0]) if chosen else []
+    return hub.gguf_parts(chosen[0]) if chosen else []
 
 
 def find_files(name: str | Path) -> list[Path]:
@@ -40,7 +37,7 @@ def find_files(name: str | Path) -> list[Path]:
     path = Path(name).expanduser()
     if path.is_file():
         is_gguf = hub.is_gguf(path) or path.suffix.lower() == ".gguf"
-        return [path.with_name(part) for part in _parts(path.name)] if is_gguf else []
+        return [path.with_name(part) for part in hub.gguf_parts(path.name)] if is_gguf else []
     model, wanted = hub.split_file(name)
     files = hub.list_files(model)
     if wanted is None and any(re.fullmatch(r"[^/]*\.(safetensors|bin)", file) for file in files):

@@ -73,7 +73,7 @@ def config_settings(header: Mapping[str, Any], tensors: Mapping[str, Stored]) ->
         raise BadInput(
             f"its {family}.{odd[0]} is {str(given[odd[0]])[:40]!r}; it must be one number, or for a type one word"
         )
-    if missing := [key for key in REQUIRED if not isinstance(given.get(key), int | float) or given[key] <= 0]:
+    if missing := [key for key in REQUIRED if given.get(key, 0) <= 0]:
         raise BadInput(f"its {family}.{missing[0]} is missing, or is not a positive number")
     if "token_embd.weight" not in tensors:
         raise BadInput("it has no tensor token_embd.weight")

@@ -105,4 +105,4 @@ def find_quantisation(config: Mapping[str, Any], folder: Path | None = None) -> 
             raise BadInput(f"its config and the file beside it disagree on {key}: {' or '.join(sorted(values))}")
     implied = "bitsandbytes" if "load_in_8bit" in settings else next((x for _, x in given if x), None)
     method = settings.get("quant_method") or implied
-    return Quantisation(str(getattr(method, "value", method)).lower(), settings)
+    return Quantisation(str(method).lower(), settings)

@@ -113,9 +113,9 @@ __attribute__((noinline)) void grouped_pass(RowGroup& group, const R (&first)[RO
     write_rows<TOKENS>(group, first_token, [&](int t) LAMBDA { return carried_to_float<Floats4>(high[t], low[t]); });
 }
 
-// The tokens are dealt evenly to the fewest passes, and each pass's activations are [word][its tokens][WORD].
 constexpr int most_tokens(bool grouped) { return grouped ? lesser(ROW_TOKENS, 4) : ROW_TOKENS; }  // decoding takes registers
 
+// The tokens are dealt evenly to the fewest passes, and each pass's activations are [word][its tokens][WORD].
 constexpr Index tokens_a_pass(const Matrix& m, Index tokens) {
     return ceil_div(tokens, ceil_div(tokens, most_tokens(m.format == GROUPED)));
 }
