@@ -3,22 +3,27 @@
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
-from ...sparse_ops import DenseLinear
+from ...sparse_ops import Damaged, DenseLinear
 from ...sparse_ops.errors import about
-from ...sparse_ops.model.architecture import Projection
+from ...sparse_ops.model.architecture import ROTARY, Architecture, Projection
 from ...sparse_ops.model.modules import Linear
 from .. import hub
 from ..checkpoint import storage
-from ..checkpoint.assemble import take_linear
+from ..checkpoint.assemble import named_tensors, take_linear
 from ..checkpoint.config import read_config, stock_config
 from ..checkpoint.layout import architecture
 from ..checkpoint.opening import FILES
 from .base import BaseModel, Layer
 from .weights import Readers
 
-FROM_CONFIG = (".eps", "rotary_emb.frequencies", "rotary_emb.amplitude")
+
+def _from_config(model: Architecture) -> dict[str, Tensor]:
+    """The tensors that a conversion makes anew."""
+    eps = torch.tensor([model.norm_eps], dtype=torch.float32)
+    return {f"{norm}.eps": eps for norm in model.norms()} | named_tensors(model.rotary(), ROTARY)
 
 
 def open_checkpoint(name: str | Path) -> BaseModel | None:
@@ -27,7 +32,10 @@ def open_checkpoint(name: str | Path) -> BaseModel | None:
         return None
     folder = hub.resolve(name, FILES)
     config, shards = read_config(folder), storage.Shards(folder)
-    readers: Readers = {key: partial(shards.read, key) for key in shards.paths if not key.endswith(FROM_CONFIG)}
+    readers: Readers = {key: partial(shards.read, key) for key in shards.paths}
+    for key, expected in _from_config(model := architecture(config)).items():
+        if key not in readers or not torch.equal(readers.pop(key)(), expected):
+            raise Damaged(f"{folder}: it is damaged, or its config was changed: the tensor {key} disagrees with it")
 
     def module(layer: str, parts: list[str], m: int, n: int) -> Linear:
         with about(folder):
@@ -40,7 +48,7 @@ def open_checkpoint(name: str | Path) -> BaseModel | None:
         return module(layer, parts, m, n).to_dense()
 
     layers = {}
-    for layer, (m, n, _) in architecture(config).layers().items():
+    for layer, (m, n, _) in model.layers().items():
         parts = [key for key in readers if key.startswith((f"{layer}.matrix.", f"{layer}.a.", f"{layer}.b."))]
         readers = {key: read for key, read in readers.items() if key not in parts}
         layers[layer], readers[f"{layer}.weight"] = partial(stored, layer, parts), partial(floats, layer, parts, m, n)

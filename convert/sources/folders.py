@@ -21,8 +21,8 @@ def unquantised_config(settings: Mapping[str, Any]) -> Any:
 def base_model(stock: Any, readers: Readers, quantisation: Quantisation | None, **others: Any) -> BaseModel:
     if quantisation is None:
         return BaseModel(stock, readers, **others)
-    readers, layers, notes = quantisation.split(readers, architecture(from_stock(stock)))
-    return BaseModel(stock, readers, layers=layers, notes=notes, **others)
+    readers, layers = quantisation.split(readers, architecture(from_stock(stock)))
+    return BaseModel(stock, readers, layers=layers, notes=quantisation.notes, **others)
 
 
 def open_folder(name: str | Path) -> BaseModel:

@@ -119,7 +119,7 @@ def with_adapter(base: BaseModel, adapter: Adapter) -> BaseModel:
         if "B.bias" in parts:
             readers[f"{layer}.bias"] = partial(update.bias, readers[f"{layer}.bias"])
     layers = {name: read for name, read in base.layers.items() if f"{name}.weight" not in needed}
-    merged = BaseModel(stock, readers, base.generation_config, base.paths, base.tokenizer, layers, [*base.notes])
+    merged = BaseModel(stock, readers, base.generation_config, base.paths, base.tokenizer, layers, base.notes)
     merged.adapted = {name.rpartition(".")[0] for name in needed}
     if count := len(base.layers) - len(layers):
         merged.note(

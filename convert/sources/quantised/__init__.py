@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,6 +42,7 @@ ACTIVATIONS = re.compile(r"\.((input|output|activation|[qkv]|kv|prob)_(global_)?
 class Quantisation:
     method: str
     settings: Settings
+    notes: list[str] = field(default_factory=list)  # to which a layer may add as it is read
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -51,7 +52,7 @@ class Quantisation:
         METHODS[self.method].check(self.settings)
 
     def _layer(self, name: str, readers: Readers, m: int, n: int) -> Codes | Tensor:
-        layer = METHODS[self.method].decode(parts := Parts(name, m, n, readers), self.settings)
+        layer = METHODS[self.method].decode(parts := Parts(name, m, n, readers, self.notes), self.settings)
         if "bias" in parts and parts.take("bias", None).any():  # AutoGPTQ gives every layer one, of zeros
             raise BadInput(f"the tensor {name}.bias is not zero, but the config says that the layer has no bias")
         if odd := {*readers} - parts.taken:
@@ -67,8 +68,8 @@ class Quantisation:
             layer = self._layer(name, readers, m, n)
         return layer if isinstance(layer, Tensor) else layer.floats()
 
-    def split(self, stored: Readers, model: Architecture) -> tuple[Readers, dict[str, Any], list[str]]:
-        """Readers of floats, those of the layers as they are stored, and notes."""
+    def split(self, stored: Readers, model: Architecture) -> tuple[Readers, dict[str, Any]]:
+        """Readers of floats, and those of the layers as they are stored."""
         readers = {name: read for name, read in stored.items() if not ACTIVATIONS.search(name)}
         if self.method in ("gptq", "awq") and not any(name.endswith(".qweight") for name in readers):
             raise BadInput(
@@ -84,11 +85,9 @@ class Quantisation:
                 readers[f"{layer}.weight"] = partial(self._floats, layer, parts, m, n)
         unapplied = METHODS[self.method].check(self.settings)
         unapplied += sorted({f"the tensors {found[1]}" for name in stored if (found := ACTIVATIONS.search(name))})
-        return (
-            readers,
-            layers,
-            [f"not applied, since activations keep 16 bits here: {', '.join(unapplied)}"] * bool(unapplied),
-        )
+        if unapplied:
+            self.notes.append(f"not applied, since activations keep 16 bits here: {', '.join(unapplied)}")
+        return readers, layers
 
 
 def find_quantisation(config: Mapping[str, Any], folder: Path | None = None) -> Quantisation | None:

@@ -169,7 +169,7 @@ def _floating(parts: Parts, scheme: Settings, group: int, steps: Tensor) -> Code
         values = (values if found is None else found.clamp(-448, 448)).to(FP8[0])
     if values.dtype not in FP8:
         raise parts.wrong("weight", values, "the config says that it is FP8")
-    return fp8_codes(values, group, steps)
+    return fp8_codes(parts, values, group, steps)
 
 
 def decode(parts: Parts, settings: Settings) -> Codes | Tensor:

@@ -19,4 +19,4 @@ def decode(parts: Parts, settings: Settings) -> Codes | Tensor:
     steps = steps if steps.dtype in FLOATS else powers_of_two(steps)
     if not (block := settings.get("weight_block_size")):
         steps, block = steps.reshape(-1, 1), (parts.m if steps.numel() == 1 else 1, parts.n)
-    return fp8_codes(parts.take("weight", FP8, parts.m, parts.n), *block_steps(parts, part, steps, block))
+    return fp8_codes(parts, parts.take("weight", FP8, parts.m, parts.n), *block_steps(parts, part, steps, block))

@@ -27,7 +27,7 @@ def decode(parts: Parts, settings: Settings) -> Codes | Tensor:
     scales = parts.take("scales", (torch.uint8,), *shape)
     steps = scales.view(torch.float8_e4m3fn).float() if mode == "nvfp4" else powers_of_two(scales)
     return (
-        fp8_codes(packed.view(torch.float8_e4m3fn), group, steps)
+        fp8_codes(parts, packed.view(torch.float8_e4m3fn), group, steps)
         if bits == 8
         else fp4_codes(packed, parts.n, group, steps)
     )

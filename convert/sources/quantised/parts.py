@@ -17,6 +17,7 @@ Settings = Mapping[str, Any]  # a config's `quantization_config`
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 WORDS = (torch.int32, torch.uint32, torch.int16, torch.int8)
+WIDENED = "widened, since no kernel reads their codes: layers of FP8 E5M2"
 E2M1 = [sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
 
@@ -26,6 +27,7 @@ class Parts:
     m: int
     n: int
     readers: Readers  # by their names within the layer
+    notes: list[str]  # the whole model's
     taken: set[str] = field(default_factory=set)
 
     def __contains__(self, part: str) -> bool:
@@ -95,9 +97,11 @@ def fp4_codes(packed: Tensor, columns: int, group: int, steps: Tensor) -> Codes:
     return Codes(unpack_bits(packed, 4, columns), 4, group, steps[:, None], levels=steps.new_tensor(E2M1))
 
 
-def fp8_codes(values: Tensor, group: int, steps: Tensor) -> Codes | Tensor:
+def fp8_codes(parts: Parts, values: Tensor, group: int, steps: Tensor) -> Codes | Tensor:
     if values.dtype == torch.float8_e4m3fn:
         return Codes.of_fp8(values, group, steps)
+    if WIDENED not in parts.notes:
+        parts.notes.append(WIDENED)
     return values.float() * spread(steps.float(), group, values.shape[1])
 
 

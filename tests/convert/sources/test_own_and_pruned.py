@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import OTHERS, assert_same, edit_tensors, flip_byte, relative_error
+from helpers import OTHERS, assert_same, edit_json, edit_tensors, flip_byte, relative_error
 
 from samebits.convert import convert, load
 from samebits.convert.hf import build_model
@@ -79,3 +79,12 @@ def test_quantize_takes_any_source(files, source):
     assert summary.quality["mean_kl"] < 0.05
     assert verify_checkpoint(files.root / "q", devices=["cpu"], base_model=source).problems == []
     assert convert(files.root / "q", None, files.root / "again", bits=8).model_hash == summary.model_hash
+
+
+@pytest.mark.parametrize(
+    "change", [{"rms_norm_eps": 0.01}, {"rope_parameters": {"rope_type": "default", "rope_theta": 77.0}}]
+)
+def test_a_checkpoint_whose_config_was_changed(files, change):
+    edit_json(files.checkpoint / "config.json", **change)
+    with pytest.raises(Damaged, match="its config was changed"):
+        convert(files.checkpoint, None, files.root / "c")

@@ -198,3 +198,10 @@ def test_a_folder_that_says_two_things(tmp_path):
     shutil.copy("float/model.safetensors", source := copied("autogptq-4bit", tmp_path))
     with pytest.raises(BadInput, match="two models"):
         convert(source, None, tmp_path / "c")
+
+
+def test_e5m2_is_widened_and_the_summary_says_so(tmp_path):
+    source, key = copied("fp8-block", tmp_path), f"{UP}.weight"
+    edit_tensors(source / "model.safetensors", lambda x: x.update({key: x[key].float().to(torch.float8_e5m2)}))
+    summary = convert(source, None, tmp_path / "c")
+    assert ("E5M2" in summary.notes[-1], next(x.bits for x in summary.layers if x.name == UP)) == (True, 16)
