@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +13,11 @@ from ..sparse_ops.errors import about
 from ..sparse_ops.formats import Packed
 from ..sparse_ops.formats.codes import Codes
 from ..sparse_ops.formats.packed import padded, row_chunks
-from ..sparse_ops.model.architecture import EMBEDDING, ROTARY
+from ..sparse_ops.model.architecture import EMBEDDING
+from ..sparse_ops.model.experts import stacked_factors
 from ..sparse_ops.model.matrix import Matrix
-from ..sparse_ops.model.modules import Embedding, Linear, RMSNorm
+from ..sparse_ops.model.modules import Embedding, Linear, RMSNorm, exact_vector
+from ..sparse_ops.model.settings import Settings
 from .sources.base import BaseModel, Layer
 from .sources.factor_files import short_name
 
@@ -44,10 +47,11 @@ def _error(layer: Linear, weight: Tensor) -> float:
         probes = (seeded.integers((layer.n, PROBES), 2, "probes") * 2 - 1) / math.sqrt(PROBES)
         right = right @ probes
     wrong = whole = 0.0
-    for rows in row_chunks(*weight.shape):
+    for expert, some in product(range(layer.experts), row_chunks(each := layer.m // layer.experts, layer.n)):
+        rows = slice(expert * each + some.start, expert * each + some.stop)
         ours, theirs = outer.packed.floats(rows), weight[rows].float()
         theirs = theirs if probes is None else theirs @ probes
-        wrong += float(torch.dist(ours if right is None else ours @ right, theirs)) ** 2
+        wrong += float(torch.dist(ours if right is None else ours @ right.chunk(layer.experts)[expert], theirs)) ** 2
         whole += float(theirs.norm()) ** 2
     return math.sqrt(wrong / whole) if whole else math.inf if wrong else 0.0
 
@@ -94,15 +98,18 @@ def _exact(base: BaseModel, given: Layer, bias: Tensor | None, bits: int, may_be
     match given:
         case DoubleSparseLegacy():
             return SparsifiedLinear.from_legacy(given, "cpu", bias, bits)
+        case list():
+            return stacked_factors(given, bias, bits)
         case SparsifiedLinear():
-            return SparsifiedLinear(*(_matrix(base, x.packed, bits, True) for x in (given.a, given.b)), bias)  # type: ignore[call-arg,arg-type]
+            a, b = (_matrix(base, x.packed, bits, True) for x in (given.a, given.b))
+            return SparsifiedLinear(a, b, bias, given.experts)
     return DenseLinear(_matrix(base, given, bits, may_be_sparse), bias)
 
 
 def convert_layers(
     base: BaseModel, bits: int = 16, progress: Progress | None = None, like: Mapping[str, Packed] | None = None
 ) -> Iterator[tuple[str, nn.Module]]:
-    """Every module that holds tensors, by name. Integers of at most `bits` stay as they are.
+    """Every module that holds tensors, by name. Integers of at most `bits` stay as they are, and routers keep 16.
 
     A layer that is in `like` gets that matrix's width, and is sparse only if that is.
     """
@@ -116,7 +123,8 @@ def convert_layers(
         with about(short_name(name)):
             given, bias = base.layer(name, m, n), base.weight(f"{name}.bias", m) if biased else None
             may_be_sparse = name != EMBEDDING and (other is None or other.SPARSE)
-            layer = _exact(base, given, bias, bits if other is None else max(8, other.bits), may_be_sparse)
+            width = 16 if name in model.routers else bits if other is None else max(8, other.bits)
+            layer = _exact(base, given, bias, width, may_be_sparse)
             if name in base.layers or progress:
                 original = None if isinstance(given, Tensor | Codes) else base.original(name, m, n)
                 report = _report(name, layer, given if isinstance(given, Tensor) else original)
@@ -127,6 +135,8 @@ def convert_layers(
 
     for name, width in model.norms().items():
         with about(short_name(name)):
-            norm = RMSNorm(base.weight(f"{name}.weight", width), model.norm_eps)
+            norm = RMSNorm(base.weight(f"{name}.weight", width).float() + model.norm_offset, model.norm_eps)
         yield name, norm
-    yield ROTARY, model.rotary()
+    for name in model.sink_names():
+        yield name.removesuffix(".sinks"), Settings(sinks=exact_vector(base.weight(name, model.heads), name))
+    yield from model.settings().items()

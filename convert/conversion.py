@@ -88,6 +88,7 @@ def convert(
     *,
     adapter: str | Path | None = None,
     bits: int = 16,
+    max_context: int | None = None,
     tensor_type: str | None = None,
     save_per_layer: str | Path | None = None,
     torch_pt_path: str | Path | None = None,
@@ -97,7 +98,7 @@ def convert(
     """Writes a checkpoint folder, a file for each sparse layer, one file for the model, or several of these."""
     if (output, save_per_layer, torch_pt_path) == (None, None, None):
         raise BadInput("there is nothing to write; give --output, --save_per_layer or --torch_pt_path")
-    base = with_factors(open_source(base_model, adapter), tensors_path, tensor_type)
+    base = with_factors(open_source(base_model, adapter, max_context), tensors_path, tensor_type)
     with reading(*base.paths, tensors_path), ExitStack() as outputs:
         folder = layers = file = None
         if output is not None:

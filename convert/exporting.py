@@ -6,39 +6,52 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..sparse_ops import BadInput, SparsifiedLinear
+from ..sparse_ops.model.architecture import STACKS
+from ..sparse_ops.model.decoder import Attention
 from ..sparse_ops.model.modules import Embedding, Linear, RMSNorm
 from . import hub
 from .checkpoint import storage
 from .checkpoint.config import stock_config
 from .hf import SamebitsForCausalLM
+from .sources.experts import as_saved, expert_name
 from .sources.factor_files import short_name, write_factors
 from .staging import reading, staged_folder
 from .staging.kinds import INDEX, LEGACY, STOCK_MODEL
 
 
 def _dense_weights(model: SamebitsForCausalLM, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+    layout, waiting = model.model.architecture, dict[str, Tensor]()
     for name, module in model.named_modules():
         if isinstance(module, Embedding):
             weights = {"weight": module.matrix.to_dense()}
         elif isinstance(module, RMSNorm):
-            weights = {"weight": module.weight.detach()}
+            weights = {"weight": module.weight.detach() - layout.norm_offset}
         elif isinstance(module, Linear) and not (name == "lm_head" and model.config.tie_word_embeddings):
             weights = {"weight": module.to_dense()} | ({} if module.bias is None else {"bias": module.bias})
+        elif isinstance(module, Attention) and module.sinks is not None:
+            weights = {"sinks": module.sinks}
         else:
             continue
-        weights = {f"{name}.{key}": x.to(dtype) for key, x in weights.items()}
-        if not all(x.isfinite().all() for x in weights.values()):
+        waiting |= {f"{name}.{key}": x.to(dtype) for key, x in weights.items()}
+        if not all(x.isfinite().all() for x in waiting.values()):
             raise BadInput(f"{short_name(name)}: its values are too large for {dtype}")
-        yield weights
+        if not name.endswith(STACKS[0]):  # which may be saved in one tensor with the next
+            yield dict(as_saved(waiting, layout))
+            waiting = {}
 
 
 def _write_stock_config(folder: Path, model: SamebitsForCausalLM, dtype: torch.dtype) -> None:
-    config = stock_config(model.config, windowed=True)
-    config.architectures, config.dtype = [type(config).__name__.replace("Config", "ForCausalLM")], dtype
-    rope = dict(config.rope_parameters)  # transformers 4 reads only the older keys, and would take its defaults
+    config = stock_config(model.config)
+    config.architectures, config.dtype = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]], dtype
+    rope = dict(model.config.rope_parameters)  # transformers 4 reads only the older keys, and would take its defaults
     older = {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
+    older |= {"partial_rotary_factor": rope["partial_rotary_factor"]} if "partial_rotary_factor" in rope else {}
+    older |= {"num_experts": config.num_experts} if config.model_type == "qwen3_moe" else {}
+    if local := getattr(model.config, "local_rope_parameters", None):
+        older["rope_local_base_freq"] = local["rope_theta"]
     (folder / "config.json").write_text(json.dumps(json.loads(config.to_json_string()) | older, indent=2), "utf-8")
     model.generation_config.to_json_file(folder / "generation_config.json")
 
@@ -79,5 +92,9 @@ def export_legacy(model: SamebitsForCausalLM, output: str | Path, overwrite: boo
         raise BadInput("the model has no double-sparse layer, so there are no factors to write")
     with staged_folder(output, overwrite, LEGACY) as folder:
         for name, layer in layers.items():
-            write_factors(folder / short_name(name), layer.a.to_dense(), layer.b.to_dense())
+            for expert, (a, b) in enumerate(
+                zip(*(x.to_dense().chunk(layer.experts) for x in (layer.a, layer.b)), strict=True)
+            ):
+                own = expert_name(name, expert) if name in model.model.architecture.stacks else name
+                write_factors(folder / short_name(own), a, b)
     return Path(output)

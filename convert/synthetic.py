@@ -138,7 +138,7 @@ def seeded_model(settings: dict[str, Any], sparsity: float | None, bits: int = 1
     model = architecture(config := parse_config(settings))
     block = {name: seeded_layer(m, n, sparsity, bits, name) for name, (m, n) in model.blocks[0].shapes.items()}
     table = seeded_layer(config.vocab_size, config.hidden_size, None, bits, "table").matrices()[0]
-    parts: dict[str, torch.nn.Module] = {"model.embed_tokens": Embedding(table), "model.rotary_emb": model.rotary()}
+    parts: dict[str, torch.nn.Module] = {"model.embed_tokens": Embedding(table)} | model.settings()
     parts |= {name: copy.deepcopy(block[name.split(".", 3)[3]]) for name in model.projections()}
     parts |= {name: RMSNorm(weight, config.rms_norm_eps) for name, weight in _norm_weights(model).items()}
     if not config.tie_word_embeddings:

@@ -30,6 +30,7 @@ def run_calibrated(args: argparse.Namespace, fit: Callable[..., "Summary"], *oth
         summary = fit(
             calibration_file=args.calibration,
             device=args.device,
+            max_context=args.max_context,
             overwrite=args.overwrite,
             phases=phases,
             progress=progress,

@@ -45,6 +45,29 @@ class Quantised(NamedTuple):
     scale: Tensor
 
 
+class Curve(NamedTuple):
+    """A gate other than SiLU: z is `slope · x + cubic · x³`. First x is cut off at `limit`, and `up` at ±`limit`."""
+
+    slope: float
+    cubic: float = 0.0
+    limit: float = MAX_VALUE
+    shift: float = 0.0  # then added to `up`
+
+
+GELU = Curve(1.5957691216057308, 0.07135481627260025)  # its tanh form: √(8/π), and 0.044715 times that
+
+
+class Scoring(NamedTuple):
+    """How a block's attention differs from the plain one."""
+
+    window: int | None = None  # tokens that a query sees, with itself
+    cap: Tensor | None = None  # [1]
+    sinks: Tensor | None = None  # [heads]
+
+
+PLAIN = Scoring()
+
+
 def divide(a: Tensor | float, b: Tensor | float) -> Tensor:
     """A true division. With a Python scalar on either side, torch may multiply by a reciprocal instead."""
     like = a if isinstance(a, Tensor) else b
@@ -138,10 +161,26 @@ def add(a: Tensor, b: Tensor) -> Tensor:
     return flush(a + b)
 
 
-def gate(x: Tensor, up: Tensor) -> Tensor:
-    """silu(x) * up."""
-    e = exp(-x.abs())
-    return flush(torch.where(x < 0, x * e, x) / (e + 1.0) * up)
+def scale(x: Tensor, factor: Tensor) -> Tensor:
+    return flush(x * factor)
+
+
+def cap(x: Tensor, limit: Tensor) -> Tensor:
+    """tanh(x / limit) * limit."""
+    e = exp(x.abs() / limit * -2.0)
+    size = (1.0 - e) / (e + 1.0) * limit
+    return flush(torch.where(x < 0, -size, size))
+
+
+def gate(x: Tensor, up: Tensor, curve: Tensor | None = None) -> Tensor:
+    """x * sigmoid(z) * up, where z is x for SiLU. `Curve` explains the others."""
+    z = x
+    if curve is not None:
+        slope, cubic, limit, shift = curve
+        x, up = torch.where(x > limit, limit, x), torch.where(up > limit, limit, up)
+        z, up = (x * x * cubic + slope) * x, torch.where(up < -limit, -limit, up) + shift
+    e = exp(-z.abs())
+    return flush(torch.where(z < 0, x * e, x) / (e + 1.0) * up)
 
 
 def rotary(positions: Tensor, frequencies: Tensor, amplitude: Tensor) -> Tensor:
@@ -153,27 +192,45 @@ def rotary(positions: Tensor, frequencies: Tensor, amplitude: Tensor) -> Tensor:
     return flush(cos_sin.float() * amplitude)
 
 
-def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
-    """Applies `rotary`'s result to every head of x [..., heads * head_dim]."""
-    first, second = x.unflatten(-1, (-1, cos_sin.shape[-1])).chunk(2, -1)
-    cos, sin = cos_sin.unsqueeze(-2).chunk(2, -1)
-    return flush(torch.cat([first * cos - second * sin, second * cos + first * sin], -1)).flatten(-2)
+def rotate(x: Tensor, cos_sin: Tensor, head_dim: int | None = None) -> Tensor:
+    """Applies `rotary`'s result to every head of x [..., heads * head_dim], or if that is wider, to its start."""
+    turned = cos_sin.shape[-1]
+    heads = x.unflatten(-1, (-1, head_dim or turned))
+    (first, second), (cos, sin) = heads[..., :turned].chunk(2, -1), cos_sin.unsqueeze(-2).chunk(2, -1)
+    return flush(torch.cat([first * cos - second * sin, second * cos + first * sin, heads[..., turned:]], -1)).flatten(
+        -2
+    )
 
 
-def _fixed_sum(x: Tensor) -> Tensor:
+def fixed_sum(x: Tensor) -> Tensor:
     return x.round().double().sum(-1, keepdim=True).float().clamp(min=1.0)
 
 
-def attend(q: Quantised, k: Quantised, v: Quantised, visible: Tensor) -> Tensor:
-    """Softmax attention: q is [..., queries, d], k and v are [..., keys, d], `visible` is [..., queries, keys]."""
+def visible_keys(real: Tensor, queries: int, window: int | None) -> Tensor:
+    """[queries, keys], for the last of the keys. A window counts only `real` tokens, so padding changes nothing."""
+    places, counts = torch.arange(len(real), device=real.device), real.cumsum(0)
+    visible = (places <= places[-queries:, None]) & real
+    return visible if window is None else visible & (counts > counts[-queries:, None] - window)
+
+
+def attend(
+    q: Quantised, k: Quantised, v: Quantised, visible: Tensor, limit: Tensor | None = None, sink: Tensor | None = None
+) -> Tensor:
+    """Softmax attention: q is [..., queries, d], k and v are [..., keys, d], `visible` is [..., queries, keys].
+
+    A `limit` caps the scores. A `sink` [..., 1, 1] is one more score, whose value is zero.
+    """
     query_scale = q.scale / sqrt(q.scale.new_full((), q.integers.shape[-1]))
     scores = rescale(integer_product(q.integers, k.integers.mT), k.scale.mT, query_scale, None)
+    scores = scores if limit is None else cap(scores, limit)
     top = torch.where(visible, scores, -math.inf).amax(-1, keepdim=True)
+    top = top if sink is None else torch.maximum(top, sink)
     e = torch.where(visible, exp(torch.where(visible, scores - top, 0.0)), 0.0)
+    terms = e if sink is None else torch.cat([e, exp(sink - top)], -1)
 
     weights = torch.where(visible, e * v.scale.mT, 0.0)
     peak = weights.amax(-1, keepdim=True).clamp(min=TINY)
     fixed = weights * divide(FIXED_ONE, peak)
-    ratio = divide(PROBABILITY_SUM, _fixed_sum(fixed))
+    ratio = divide(PROBABILITY_SUM, fixed_sum(fixed))
     sums = integer_product((fixed * ratio).round(), v.integers)
-    return sums * (peak / ratio / _fixed_sum(e * FIXED_ONE))
+    return sums * (peak / ratio / fixed_sum(terms * FIXED_ONE))

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .cache import CachedSequence, KVCache, Slots, Span, pages_for
+from .cache import CachedSequence, KVCache
+from .paging import Home, pages_for
+from .slots import Slots, Span
 
 Value = Any  # a tensor, or a back end's name for one while it records or exports
 
@@ -24,15 +26,16 @@ class Batch(NamedTuple):
     starts: Tensor | None = None  # without a cache: [rows, length], true at each sequence's first token
     past: Callable[[int, Value, Value], tuple[Value, Value]] | None = None  # adds a foreign cache's to a layer's k, v
 
-    def place(self, q: Tensor, k: Tensor, layer: int, head_dim: int) -> tuple[Slots, Slots, int]:
-        """The slots of k, those of q, and the cache's layer. Without a cache, they are in a scratch one."""
+    def place(self, q: Tensor, k: Tensor, layer: int, head_dim: int, window: int | None) -> tuple[Slots, Slots, Home]:
+        """The slots of k, those of q, and the layer's place in the cache. Without one, they are in a scratch cache."""
         if self.slots is not None:
-            return self.slots, self.slots, layer
+            return self.slots, self.slots, self.slots.cache.paging.home(layer, window)
         (rows, keys), heads = k.shape[:2], (k.shape[2] // head_dim, head_dim)
         if self.starts is not None:
             counts = {CachedSequence(): length for length in sequence_lengths(self.starts)}
-            return (slots := KVCache(1, *heads, k.device).reserve(counts, (0,))), slots, 0
+            return (slots := KVCache([None], *heads, k.device).reserve(counts, (0,))), slots, Home(0, 0)
         each = pages_for(keys)
-        cache, pages = KVCache(1, *heads, k.device, rows * each), [range(i * each, (i + 1) * each) for i in range(rows)]
+        cache = KVCache([None], *heads, k.device, rows * each)
+        pages = [[range(i * each, (i + 1) * each)] for i in range(rows)]
         stored, asked = (Slots(cache, [Span(x.shape[1], keys, own) for own in pages], regular=True) for x in (k, q))
-        return stored, asked, 0
+        return stored, asked, Home(0, 0)

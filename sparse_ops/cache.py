@@ -3,14 +3,12 @@
 import heapq
 import math
 import mmap
-from array import array
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from itertools import chain, compress
 from numbers import Integral
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,13 +16,8 @@ from torch.nn.functional import pad
 
 from .arithmetic import MAX_KEYS, Quantised
 from .errors import BadInput
-
-PAGE = 32  # slots; a slot holds one token's keys and values
-HEADER = 3  # columns of `Slots.table` before the pages
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
+from .paging import PAGE, SPARE, Home, Paging, count_holes, pages_for
+from .slots import Slots, Span
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
@@ -45,28 +38,26 @@ class CachedSequence:
     """A new one joins a cache at its first step, and leaves it when it is truncated to 0."""
 
     length: int = 0
-    pages: list[int] = field(default_factory=list)
+    pages: list[list[int]] = field(default_factory=list)  # of each group of layers
     layers: tuple[int, ...] = ()  # those that hold all its tokens
     cache: "KVCache | None" = None
+    dropped: int = 0  # its first pages, which the sliding groups no longer hold
+    kept_from: int = MAX_KEYS  # a length to which it must still be possible to cut it
 
     def __copy__(self) -> "CachedSequence":
         return CachedSequence() if self.cache is None else self.cache.fork(self)
 
 
-class Span(NamedTuple):
-    """A sequence's part in one step."""
-
-    new: int  # its last tokens, which the step holds
-    length: int  # with them
-    pages: Sequence[int]
-
-
 class KVCache:
     """Each key and value is quantised once, to int16 and a scale. `Head` in csrc/kernels.h has the layout."""
 
-    def __init__(self, layers: int, kv_heads: int, head_dim: int, device: torch.device | str, pages: int = 0) -> None:
+    def __init__(
+        self, windows: Sequence[int | None], kv_heads: int, head_dim: int, device: torch.device | str, pages: int = 0
+    ) -> None:
+        """`windows` has an entry for each layer."""
         self.head_dim, self.padded_dim, self.kv_heads = head_dim, -(-head_dim // 16) * 16, kv_heads
-        shape = (layers, kv_heads, 2)
+        self.paging = Paging.of(windows)
+        shape = (self.paging.depth, kv_heads, 2)
         self.integers = _zeros((*shape, pages * PAGE * self.padded_dim), torch.int16, device)
         self.scales = _zeros((*shape, pages * PAGE), torch.float32, device)
         self.page_bytes = math.prod(shape) * PAGE * (2 * self.padded_dim + 4)
@@ -78,20 +69,49 @@ class KVCache:
         self._free = list(range(self.capacity // PAGE))  # a heap, so that a lone sequence's pages follow one another
         self._users: Counter[int] = Counter()
 
+    def holdings(self, sequence: CachedSequence) -> Iterator[tuple[list[int], int]]:
+        """Each group's pages, and how many before them it has dropped."""
+        return zip(sequence.pages, [sequence.dropped * slides for slides in self.paging.slides], strict=False)
+
+    def enter(self, sequence: CachedSequence) -> None:
+        sequence.cache, sequence.pages = self, sequence.pages or [[] for _ in self.paging.slides]
+
     def fork(self, sequence: CachedSequence) -> CachedSequence:
         """A copy. The two share their pages until one of them writes."""
         self._check_owner(sequence)
-        self._users.update(pages := sequence.pages[: pages_for(sequence.length)])
+        pages = [own[: pages_for(sequence.length) - dropped] for own, dropped in self.holdings(sequence)]
+        self._users.update(chain(*pages))
         return replace(sequence, pages=pages)
 
     def truncate(self, sequence: CachedSequence, length: int | Tensor) -> None:
         self._check_owner(sequence)
         kept = length.tolist() if isinstance(length, Tensor) else length
-        if not isinstance(kept, Integral) or not 0 <= int(kept) <= sequence.length:
+        if not isinstance(kept, Integral) or not 0 <= (kept := int(kept)) <= sequence.length:
             raise BadInput(f"a sequence of {sequence.length} tokens cannot be cut to {kept}")
-        sequence.length = int(kept)
-        while len(sequence.pages) > pages_for(sequence.length):
-            self.release(sequence.pages.pop())
+        if kept and self.paging.first_page(kept) < sequence.dropped:
+            raise BadInput(
+                f"a sequence of {sequence.length} tokens cannot be cut to {kept}, since its sliding layers have dropped "
+                f"the first {sequence.dropped * PAGE}; copy the cache at that length, or start with a DynamicCache"
+            )
+        for pages, dropped in self.holdings(sequence):
+            while len(pages) > max(0, pages_for(kept) - dropped):
+                self.release(pages.pop())
+        sequence.length = kept
+        if not kept:
+            sequence.pages, sequence.dropped = [], 0
+
+    def drop(self, sequence: CachedSequence, first_page: int) -> None:
+        """Gives back the sliding groups' pages before that one."""
+        if (count := first_page - sequence.dropped) > 0:
+            for pages in compress(sequence.pages, self.paging.slides):
+                for page in pages[:count]:
+                    self.release(page)
+                del pages[:count]
+            sequence.dropped = first_page
+
+    def slide(self, sequence: CachedSequence, length: int, holes: int = 0) -> None:
+        """Drops what it would not need at that length, or a little less."""
+        self.drop(sequence, self.paging.first_page(min(length - SPARE, sequence.kept_from) - holes))
 
     @property
     def pages_in_use(self) -> int:
@@ -110,24 +130,59 @@ class KVCache:
     def is_shared(self, page: int) -> bool:
         return self._users[page] > 1
 
-    def reserve(self, counts: Mapping[CachedSequence, int], layers: tuple[int, ...]) -> "Slots":
-        """Makes room in `layers` for so many more tokens of each sequence. Add to the lengths after the step."""
-        spans, lacking = [], {}
+    def reserve(
+        self,
+        counts: Mapping[CachedSequence, int],
+        layers: tuple[int, ...],
+        mask: Tensor | None = None,
+        most: int = MAX_KEYS,
+    ) -> Slots:
+        """Makes room in `layers` for so many more tokens of each sequence. `commit` them after the step.
+
+        If the step runs in `parts` of at `most` so many tokens, a sliding group goes round a ring of new pages.
+        """
+        holes = self._holes(counts, mask)
+        ring, needs, spans = self.paging.sliding_pages(most + holes), [], []
         for sequence, count in counts.items():
             self._check(sequence, count, layers)
-            (last, used), pages = divmod(sequence.length, PAGE), sequence.pages
-            is_shared = used > 0 and self.is_shared(pages[last])
-            if (missing := max(0, pages_for(sequence.length + count) - len(pages))) or is_shared:
-                lacking[sequence] = missing, is_shared
-            spans.append(Span(count, sequence.length + count, pages))
-        self._grow(sum(map(sum, lacking.values())) - len(self._free), len(counts))
-        for sequence, (missing, is_shared) in lacking.items():
-            if is_shared:
-                self._copy_page(sequence, sequence.length // PAGE)
-            sequence.pages += [self._take() for _ in range(missing)]
+            self.enter(sequence)
+            (last, used), wanted = divmod(sequence.length, PAGE), pages_for(sequence.length + count)
+            for (pages, dropped), slides in zip(self.holdings(sequence), self.paging.slides, strict=True):
+                shared = last - dropped if used and self.is_shared(pages[last - dropped]) else None
+                if (missing := max(0, wanted - dropped - len(pages))) or shared is not None:
+                    needs.append((pages, shared, missing, min(missing, ring) if slides else missing))
+            spans.append(Span(count, sequence.length + count, sequence.pages, sequence.dropped))
+        lacking = sum(fresh + (shared is not None) for _, shared, _, fresh in needs)
+        self._grow(lacking - len(self._free), len(counts) * len(self.paging.slides))
+        for pages, shared, missing, fresh in needs:
+            if shared is not None:
+                self._copy_page(pages, shared)
+            for i in range(missing):
+                pages.append(self._take() if i < fresh else self.hold(pages[-fresh]))
         for sequence in counts:
-            sequence.layers, sequence.cache = layers, self
-        return Slots(self, spans)
+            sequence.layers = layers
+        return Slots(self, spans, holes)
+
+    def commit(self, counts: Mapping[CachedSequence, int], slots: Slots, most: int) -> None:
+        """The step's last tokens can still be taken back, up to the `most` of a part."""
+        for sequence, count in counts.items():
+            sequence.length += count
+            if count > most:  # its ring has overwritten the rest
+                sequence.kept_from = max(sequence.kept_from, sequence.length - most)
+            if self.paging.window:
+                self.slide(sequence, sequence.length - min(count, most), slots.holes)
+
+    def _holes(self, sequences: Collection[CachedSequence], mask: Tensor | None) -> int:
+        """The sequences of a masked step are all of one length."""
+        if mask is None or not 0 < self.paging.window < mask.shape[1] or not (holes := count_holes(mask)):
+            return 0
+        past, dropped = max(x.length for x in sequences), max(x.dropped for x in sequences)
+        if dropped and self.paging.first_page(past - count_holes(mask[:, :past])) < dropped:
+            raise BadInput(
+                "attention_mask now hides so many earlier tokens that the sliding window reaches those which the "
+                "cache has dropped; start with a DynamicCache"
+            )
+        return holes
 
     def check_heads(self, kv_heads: int, head_dim: int) -> None:
         if (self.kv_heads, self.head_dim) != (kv_heads, head_dim):
@@ -142,19 +197,19 @@ class KVCache:
         if (needed := sequence.length + count) > MAX_KEYS:
             raise BadInput(f"{needed} tokens are more than the limit of {MAX_KEYS}")
         self._check_owner(sequence)
-        if max(layers, default=0) >= self.scales.shape[0]:
-            raise BadInput(f"the cache has {len(self.scales)} layers, but the model uses layer {max(layers)}")
+        if max(layers, default=0) >= len(self.paging.homes):
+            self.paging.home(max(layers), None)
         if sequence.length and len(set(layers)) < len(layers):
             raise BadInput("two blocks use the same layer of the cache; pass use_cache=False")
         if sequence.length and layers != sequence.layers and not set(layers) <= set(sequence.layers):
             filled = len(sequence.layers)
             raise BadInput(f"the cache was filled by only {filled} of the {len(layers)} blocks that now run")
 
-    def _grow(self, lacking: int, sequences: int) -> None:
+    def _grow(self, lacking: int, holders: int) -> None:
         """By a quarter at least, so that copying stays linear in the context."""
         if lacking > 0:
             held = self.capacity // PAGE
-            self.grow_to(held + max(lacking, held // 4, 2 * sequences))
+            self.grow_to(held + max(lacking, held // 4, 2 * holders))
 
     def grow_to(self, pages: int) -> None:
         if (extra := pages - (held := self.capacity // PAGE)) > 0:
@@ -167,10 +222,10 @@ class KVCache:
         return page
 
     @torch.inference_mode()  # in which a tensor can be written, whichever mode made it
-    def _copy_page(self, sequence: CachedSequence, index: int) -> None:
-        if self.is_shared(old := sequence.pages[index]):
+    def _copy_page(self, pages: list[int], index: int) -> None:
+        if self.is_shared(old := pages[index]):
             self.release(old)
-            sequence.pages[index] = new = self._take()
+            pages[index] = new = self._take()
             for stored in (self.integers, self.scales):
                 by_page = stored.unflatten(3, (self.capacity // PAGE, -1))
                 by_page[:, :, :, new] = by_page[:, :, :, old]
@@ -184,50 +239,17 @@ class KVCache:
         return slots[:, 0], (keys, (slots // 2 * self.padded_dim + dim) * 2 + slots % 2)
 
     @torch.inference_mode()
-    def write(self, layer: int, span: Span, k: Quantised, v: Quantised) -> None:
+    def write(self, home: Home, span: Span, k: Quantised, v: Quantised) -> None:
         """Each is [kv_heads, new tokens, dim]."""
-        slots, places = self._places(span.pages, span.length - span.new, span.length)
+        held = span.length - span.skipped(self.paging.slides[home.group])
+        slots, places = self._places(span.pages[home.group], held - span.new, held)
         for side, new in enumerate((k, v)):
-            self.integers[layer, :, side][:, places[side]] = new.integers
-            self.scales[layer, :, side][:, slots] = new.scale[..., 0]
+            self.integers[home.row, :, side][:, places[side]] = new.integers
+            self.scales[home.row, :, side][:, slots] = new.scale[..., 0]
 
-    def read(self, layer: int, pages: Sequence[int], length: int) -> list[Quantised]:
-        """A sequence's keys and its values, each [kv_heads, length, dim]."""
-        slots, places = self._places(pages, 0, length)
-        integers, scales = self.integers[layer], self.scales[layer]
+    def read(self, home: Home, span: Span) -> list[Quantised]:
+        """The keys and the values that a sequence still holds, each [kv_heads, tokens, dim]."""
+        held = span.length - span.skipped(self.paging.slides[home.group])
+        slots, places = self._places(span.pages[home.group], 0, held)
+        integers, scales = self.integers[home.row], self.scales[home.row]
         return [Quantised(integers[:, side][:, places[side]], scales[:, side][:, slots, None]) for side in range(2)]
-
-
-@dataclass(frozen=True)
-class Slots:
-    """Where in a cache a step's tokens go. They come sequence by sequence."""
-
-    cache: KVCache
-    spans: list[Span]
-    regular: bool = False  # the spans are alike, and take the cache's pages in turn
-
-    @cached_property
-    def keys(self) -> int:
-        return max(span.length for span in self.spans)
-
-    @cached_property
-    def table(self) -> array:
-        """int64, with a row for each sequence: its first token in the step, `new`, `length`, and its pages."""
-        rows, first, width = array("q"), 0, pages_for(self.keys)
-        for new, length, pages in self.spans:
-            rows.extend((first, new, length, *pages[:width], *[0] * (width - len(pages))))
-            first += new
-        return rows
-
-    def parts(self, most: int) -> Iterator[tuple[slice, slice, "Slots"]]:
-        """Steps of at most so many tokens that do the same in turn. Each has its tokens and its sequences."""
-        spans: list[Span] = []
-        start = end = 0
-        for index, (left, length, pages) in enumerate(self.spans):
-            while left:
-                taken = min(left, start + most - end)
-                left, end = left - taken, end + taken
-                spans.append(Span(taken, length - left, pages))
-                if end == start + most or (not left and index == len(self.spans) - 1):
-                    yield slice(start, end), slice(index + 1 - len(spans), index + 1), Slots(self.cache, spans)
-                    spans, start = [], end

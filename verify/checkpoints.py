@@ -1,5 +1,6 @@
 """Verifies a checkpoint: on our kernels, against its sources, and as an export in ONNX Runtime."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
 from ..convert.checkpoint.assemble import named_tensors
-from ..convert.checkpoint.layout import check_context, context_limit
+from ..convert.checkpoint.layout import architecture, check_context, context_limit, old_window
 from ..convert.hf import build_model, load_model
 from ..convert.hf.streaming import stream_model
 from ..convert.hub import load_tokenizer
@@ -96,6 +97,7 @@ def _is_near(matrix: Int8, weight: Tensor) -> bool:
 def _check_sources(verdict: Verdict, model: SamebitsForCausalLM, base: BaseModel, ids: Tensor, status: Status) -> None:
     """`quantize` does not repeat from machine to machine, so its layers are only held near the base model's."""
     status("rebuilding from the sources")
+    base = base.like(model.config)
     matrices = {name: x.matrices()[0].packed for name, x in model.named_modules() if isinstance(x, Weighted)}
     shapes = base.architecture.layers()
     fitted = {name: x.stored_on("cpu") for name, x in matrices.items() if isinstance(x, Int8) and name in shapes}
@@ -103,6 +105,10 @@ def _check_sources(verdict: Verdict, model: SamebitsForCausalLM, base: BaseModel
         verdict.problems.append(f"the checkpoint was not quantized from this base model: {name} is far from its weight")
         return
     source = base.with_layers({name: partial(lambda x, *_: x, x) for name, x in fitted.items()})
+    if old_window(model.config) and (window := getattr(base.config, "window", None)) == old_window(model.config):
+        source.config = copy.copy(base.config)  # as 0.1.0 converted it
+        source.config.window, source.config.context_limit = None, window
+        source.architecture = architecture(source.config)
     rebuilt = build_model(source, like=matrices)
     a, b = ({name: get_hash(x) for name, x in named_tensors(one).items()} for one in (model, rebuilt))
     if name := min((name for name in a | b if a.get(name) != b.get(name)), default=None):
@@ -122,9 +128,7 @@ def _input(
 ) -> tuple[Tensor, str | None]:
     """The ids, and the prompt if they are all of it."""
     if prompt is None:
-        check_context(
-            config, tokens := tokens or min(inputs.SEEDED_TOKENS, context_limit(config) or arithmetic.MAX_KEYS)
-        )
+        check_context(config, tokens := tokens or min(inputs.SEEDED_TOKENS, context_limit(config)))
         return inputs.seeded_ids(config.vocab_size, tokens, seed), None
     pieces, again = tee([prompt] if isinstance(prompt, str) else prompt)
     found = token_ids(load_tokenizer(checkpoint), pieces, (tokens or arithmetic.MAX_KEYS) + 1)

@@ -42,4 +42,4 @@ def judge(checkpoint: Path, model: FloatModel, ids: Tensor) -> Agreement:
     stream, ours, head = model.hidden(ids), stream_model(checkpoint), model.head()
     hidden = ours.model(ids, Batch(torch.arange(ids.shape[1]).expand(ids.shape)))
     pairs = zip(*(x.flatten(0, 1).split(HEAD_TOKENS) for x in (hidden, torch.cat(stream))), strict=True)
-    return together([agreement(ours.lm_head(x), head(y).cpu()) for x, y in pairs])
+    return together([agreement(ours.model.logits(ours.lm_head, x), head(y).cpu()) for x, y in pairs])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...sparse_ops.model.architecture import EMBEDDING, HEAD
+from ...sparse_ops.model.architecture import EMBEDDING, HEAD, STACKS
 from ..pickles import write_pickle
 from .blocks import FloatModel, batches, watching
 from .floats import product
@@ -25,11 +25,14 @@ class Seen(NamedTuple):
     weight: Tensor
     x: Tensor  # [tokens, n]; for the embedding, the ids
     slope: Tensor  # [tokens, m]: the loss's gradient at the output
+    experts: Tensor | None = (
+        None  # in a stack, a row of x and of `slope` is one token's in one expert, and this says which
+    )
 
 
 def _through_head(model: FloatModel, hidden: list[Tensor], ids: Tensor, labels: Labels) -> Iterator[Seen]:
     """Turns `hidden` into the loss's gradient there. A sample's last token has no loss."""
-    norm, linear = model.head()
+    norm, linear, finish = model.head()
     weight: Tensor = linear.weight  # type: ignore[assignment]
     transposed = weight.T.contiguous()
     for i, tokens in enumerate(batches(ids.to(model.device))):
@@ -38,9 +41,9 @@ def _through_head(model: FloatModel, hidden: list[Tensor], ids: Tensor, labels: 
         following = nn.functional.pad(tokens[:, 1:], (0, 1), value=-1).flatten()
         slopes = []
         for x, given in zip(normed.flatten(0, 1).split(HEAD_TOKENS), following.split(HEAD_TOKENS), strict=True):
-            slope = product(x, weight).softmax(1)
+            slope = (logits := finish(product(x, weight))).softmax(1)
             slope[torch.arange(len(x), device=x.device), labels(slope, given)] -= 1
-            slope *= (given >= 0)[:, None]
+            slope *= (given >= 0)[:, None] * finish.slope(logits)  # type: ignore[operator]
             slopes.append(product(slope, transposed))
             yield Seen(HEAD, weight, x, slope)
         (hidden[i],) = torch.autograd.grad(normed, hidden[i], torch.cat(slopes).view(normed.shape))
@@ -51,7 +54,7 @@ def backward_pass(
     model: FloatModel, ids: Tensor, labels: Labels, lowest: int, scratch: Path, advance: Callable[[float], None]
 ) -> Iterator[Seen]:
     """From the head down to the block `lowest`. The blocks' inputs wait on disk, so memory does not grow with them."""
-    shapes, depth = model.base.architecture.blocks[0].shapes, model.config.num_hidden_layers
+    depth = model.config.num_hidden_layers
     work = 3 * depth - 2 * lowest  # a backward pass costs two forward ones
     with TemporaryDirectory(dir=scratch) as folder:
         stream = model.embed(ids)
@@ -64,16 +67,19 @@ def backward_pass(
         yield from _through_head(model, stream, ids, labels)
 
         for index in reversed(range(lowest, depth)):
-            block = model.block(index, quick=True)
+            block, shapes = model.block(index, quick=True), model.layout.blocks[index].shapes
             for i, x in enumerate(torch.load(Path(folder, str(index)), weights_only=True)):
                 with torch.enable_grad(), watching(block, [*shapes, *(f">{name}" for name in shapes)]) as seen:
                     y = model.run(block, x.requires_grad_())
                 stream[i], *slopes = torch.autograd.grad(y, [x, *(seen[name] for name in shapes)], stream[i])
                 for name, slope in zip(shapes, slopes, strict=True):
                     weight, given = block.get_parameter(f"{name}.weight"), seen[f">{name}"].detach()
-                    yield Seen(f"model.layers.{index}.{name}", weight, given.flatten(0, 1), slope.flatten(0, 1))
+                    experts = block.get_submodule("mlp.experts").numbers if name in STACKS else None
+                    yield Seen(
+                        f"model.layers.{index}.{name}", weight, given.flatten(0, -2), slope.flatten(0, -2), experts
+                    )  # type: ignore[arg-type]
             advance((3 * depth - 2 * index) / work)
     if lowest == 0:
         table = model.table(EMBEDDING)
         for tokens, slope in zip(batches(ids), stream, strict=True):
-            yield Seen(EMBEDDING, table, tokens.flatten(), slope.flatten(0, 1))
+            yield Seen(EMBEDDING, table, tokens.flatten(), slope.flatten(0, 1) * model.input_scale)

@@ -33,7 +33,8 @@ def _save(path: Path, kind: str, tensors: dict[str, Tensor], **fields: Any) -> N
 
 
 def save_layer(path: Path, layer: Linear) -> None:
-    _save(path, "layer", named_tensors(layer, "layer"), m=layer.m, n=layer.n)
+    stack = {"experts": layer.experts, "format_version": 2} if layer.experts > 1 else {}
+    _save(path, "layer", named_tensors(layer, "layer"), m=layer.m, n=layer.n, **stack)
 
 
 def save_model(
@@ -73,4 +74,6 @@ def read_artifact(path: Path) -> dict[str, Any]:
 
 def layer_from(content: dict[str, Any]) -> Linear:
     shape = Projection(content["m"], content["n"], "layer.bias" in content["tensors"])
-    return take_linear(content["tensors"], "layer", shape)
+    if type(experts := content.get("experts", 1)) is not int or experts < 1 or shape.m % experts:
+        raise Damaged("it is damaged: its 'experts' is not a number that divides its rows")
+    return take_linear(content["tensors"], "layer", shape, experts=experts)

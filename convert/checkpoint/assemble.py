@@ -1,5 +1,6 @@
 """Named tensors to modules, and back."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -7,11 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from ...sparse_ops import BadInput, DenseLinear, SparsifiedLinear, formats
+from ...sparse_ops.arithmetic import Scoring
 from ...sparse_ops.errors import about
-from ...sparse_ops.model.architecture import EMBEDDING, HEAD, LAST_NORM, ROTARY, Architecture, BlockLayout, Projection
-from ...sparse_ops.model.decoder import MLP, Attention, Block, Decoder, HeadNorm
+from ...sparse_ops.formats.packed import check_finite, check_form
+from ...sparse_ops.model.architecture import EMBEDDING, HEAD, Architecture, BlockLayout, Projection
+from ...sparse_ops.model.decoder import MLP, Attention, Block, Decoder, FusedMLP, HeadNorm
+from ...sparse_ops.model.experts import Experts, Mixture, Routing
 from ...sparse_ops.model.matrix import Matrix
-from ...sparse_ops.model.modules import Embedding, Linear, RMSNorm
+from ...sparse_ops.model.modules import Embedding, Linear, RMSNorm, Rotary
+from ...sparse_ops.model.settings import Cap, Scale
 from ...sparse_ops.model.watched import plain
 from ...sparse_ops.parallel.split import SplitMatrix
 
@@ -45,16 +50,18 @@ def take_matrix(tensors: dict[str, Tensor], name: str, columns: int) -> Matrix:
         return Matrix(formats.checked(columns, stored))
 
 
-def take_linear(tensors: dict[str, Tensor], name: str, shape: Projection, take: TakeMatrix = take_matrix) -> Linear:
+def take_linear(
+    tensors: dict[str, Tensor], name: str, shape: Projection, take: TakeMatrix = take_matrix, experts: int = 1
+) -> Linear:
     """Takes the layer's tensors out of `tensors`."""
     m, n, biased = shape
     bias = _take(tensors, f"{name}.bias") if biased else None
     layer: Linear
     if f"{name}.b.values" in tensors:
         b = take(tensors, f"{name}.b", n)
-        layer = SparsifiedLinear(take(tensors, f"{name}.a", b.rows), b, bias)
+        layer = SparsifiedLinear(take(tensors, f"{name}.a", b.rows // experts), b, bias, experts)
     else:
-        layer = DenseLinear(take(tensors, f"{name}.matrix", n), bias)
+        layer = DenseLinear(take(tensors, f"{name}.matrix", n), bias, experts)
     if layer.m != m:
         raise BadInput(f"{name} has {layer.m} rows, but the config implies {m}")
     return layer
@@ -76,23 +83,42 @@ def assemble(model: Architecture, tensors: dict[str, Tensor], take: TakeMatrix =
             raise BadInput(f"the tensor {name}.weight is missing, or is not {width} long")
         return agreeing(name, (HeadNorm if ".self_attn." in name else RMSNorm)(weight, model.norm_eps))
 
+    def sinks(name: str) -> Tensor:
+        check_form(name, found := _take(tensors, name), torch.float32, model.heads)
+        check_finite(found, name)
+        return found
+
+    def linear(name: str, shape: Projection) -> Linear:
+        return take_linear(tensors, name, shape, take, model.experts_in(name))
+
+    def inside(parent: str) -> dict[str, Any]:
+        """Takes its children out of `parts`."""
+        return parts.pop(parent, {})
+
+    def mlp(name: str, layout: BlockLayout) -> nn.Module:
+        own = inside(name)
+        if layout.experts is None:
+            return (FusedMLP if "gate_up_proj" in own else MLP)(**own, curve=settings[name].curve)
+        experts = Experts(**inside(f"{name}.experts"), curve=settings[f"{name}.experts"].curve)
+        return Mixture(Routing(layout.experts.chosen, layout.experts.among), experts, **own)
+
     def block(index: int, layout: BlockLayout) -> Block:
         prefix = f"model.layers.{index}"
-        parts: dict[str, Any] = {
-            x: take_linear(tensors, f"{prefix}.{x}", of, take) for x, of in layout.projections.items()
-        }
-        parts |= {name: norm(f"{prefix}.{name}", width) for name, width in layout.norms.items()}
+        own_sinks = sinks(f"{prefix}.self_attn.sinks") if model.sinks else None
+        scoring = Scoring(layout.window, settings[f"{prefix}.self_attn"].cap, own_sinks)
+        attention = Attention(index, model.head_dim, scoring, **inside(f"{prefix}.self_attn"))
+        return Block(attention, mlp=mlp(f"{prefix}.mlp", layout), rotary=layout.rotary, **inside(prefix))
 
-        def inside(parent: str) -> dict[str, Any]:
-            return {name.rpartition(".")[2]: x for name, x in parts.items() if name.rpartition(".")[0] == parent}
-
-        attention = Attention(index, model.head_dim, **inside("self_attn"))
-        return Block(self_attn=attention, mlp=MLP(**inside("mlp")), **inside(""))
-
-    tables = {name: take_linear(tensors, name, shape, take) for name, shape in model.tables().items()}
+    settings: dict[str, Any] = {name: agreeing(name, module) for name, module in model.settings().items()}
+    tables = {name: linear(name, shape) for name, shape in model.tables().items()}
+    leaves = {name: linear(name, shape) for name, shape in model.projections().items()}
+    leaves |= {name: norm(name, width) for name, width in model.norms().items()}  # type: ignore[misc]
+    leaves |= {name: x for name, x in settings.items() if isinstance(x, Rotary | Scale | Cap)}  # type: ignore[misc]
+    parts: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, leaf in leaves.items():
+        parts[name.rpartition(".")[0]][name.rpartition(".")[2]] = leaf
     blocks = [block(index, layout) for index, layout in enumerate(model.blocks)]
-    embedding, head = Embedding(tables[EMBEDDING].matrices()[0]), tables.get(HEAD, tables[EMBEDDING])
-    decoder = Decoder(embedding, agreeing(ROTARY, model.rotary()), blocks, norm(LAST_NORM, model.width))
+    decoder = Decoder(Embedding(tables[EMBEDDING].matrices()[0], **inside(EMBEDDING)), layers=blocks, **inside("model"))
     if tensors:
         raise BadInput(f"the tensor {min(tensors)} has no place in the model that the config describes")
-    return decoder, head
+    return decoder, tables.get(HEAD, tables[EMBEDDING])

@@ -1,4 +1,4 @@
-"""A checkpoint's config: a Llama's or a close relative's, under a model type that stock transformers refuses."""
+"""A checkpoint's config: its family's, in a Llama's class and under a model type that stock transformers refuses."""
 
 import copy
 from collections.abc import Collection
@@ -10,14 +10,18 @@ from transformers import CONFIG_MAPPING, AutoConfig, LlamaConfig
 from ...sparse_ops import BadInput, formats
 from ...sparse_ops.errors import about
 from ..families import FAMILIES
-from .layout import NEWEST, ORIGINAL_CONTEXT, check_kind, check_sizes, checked, context_limit, family, window_keys
+from ..families.parts import FULL, SLIDING
+from .layout import NEWEST, ORIGINAL_CONTEXT, check_kind, check_sizes, checked, family, family_keys, old_window
+from .longrope import with_fixed_rope
 from .storage import read_settings
 
 WINDOW_KEYS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types", "attention_chunk_size")
-OUR_KEYS = ("format_version", "arithmetic_version", "family", "context_limit", "base_layer_types")
+OUR_KEYS = ("format_version", "arithmetic_version", "family", "context_limit", "window", "base_layer_types")
+OUR_KEYS += ("local_rope_parameters",)
+FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # those of format 1
 # These describe the source's files, or ask for an output that no kernel has.
 IDLE_KEYS = {"model_type", "auto_map", "torch_dtype", "transformers_version", "_name_or_path", "transformers_weights"}
-IDLE_KEYS |= {"output_attentions"}
+IDLE_KEYS |= {"output_attentions", "output_router_logits"}
 
 
 class SamebitsConfig(LlamaConfig):
@@ -39,7 +43,8 @@ def versions(tensors: Collection[str] = ()) -> dict[str, int]:
 
 def with_versions(config: SamebitsConfig, tensors: Collection[str]) -> SamebitsConfig:
     (config := copy.copy(config)).update(versions(tensors))
-    if dict(config.rope_parameters or {}).get("rope_type") == "longrope":
+    is_new = family(config) not in FIRST_FAMILIES or any(name.endswith((".window", ".curve")) for name in tensors)
+    if is_new or dict(config.rope_parameters or {}).get("rope_type") == "longrope":
         config.format_version = max(config.format_version, 2)
     return config
 
@@ -67,12 +72,26 @@ def read_config(folder: Path) -> SamebitsConfig:
         return stored_config(settings)
 
 
+def _text_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Of a multimodal Gemma 3, whose end tokens and tying are outside its text_config."""
+    if not isinstance(text := settings.get("text_config"), dict):
+        raise BadInput("the config of the type gemma3 has no text_config")
+    keys = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
+    return text | {key: settings[key] for key in keys if settings.get(key) is not None} | {"model_type": "gemma3_text"}
+
+
 def parse_base_config(settings: dict[str, Any]) -> Any:
     """The config that stock transformers makes of a base model's config.json."""
     if (kind := settings.get("model_type")) == "samebits":
         raise BadInput("it is already a samebits model; give the Llama that it was made from")
-    if kind not in FAMILIES:
-        raise BadInput(f"the architecture '{kind}' is unsupported; the model_type must be one of {', '.join(FAMILIES)}")
+    if kind == "gemma3":
+        return parse_base_config(_text_settings(settings))
+    kind = "ministral" if kind == "mistral" and settings.get("layer_types") else kind  # as AutoConfig reads it
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        listed = settings.get("layer_types") if isinstance(settings.get("layer_types"), list) else []
+        layers = next((f", with its layers of the type '{x}'," for x in listed if x not in (FULL, SLIDING)), "")  # type: ignore[union-attr]
+        known = ", ".join(sorted([*FAMILIES, "gemma3"]))
+        raise BadInput(f"the architecture '{kind}'{layers} is unsupported; the model_type must be one of {known}")
     if settings.get("is_causal") is False:
         raise BadInput("the config's is_causal is false, which makes attention see ahead; only causal models work")
     check_sizes(settings)
@@ -85,30 +104,35 @@ def parse_base_config(settings: dict[str, Any]) -> Any:
     return stock
 
 
-def from_stock(stock: Any) -> SamebitsConfig:
+def from_stock(given: Any) -> SamebitsConfig:
     """Without the keys that would make transformers' caches slide, and without any that only we may set."""
-    dropped = (*WINDOW_KEYS, *OUR_KEYS, ORIGINAL_CONTEXT, "is_causal")
+    stock, dropped = with_fixed_rope(given, None), (*WINDOW_KEYS, *OUR_KEYS, ORIGINAL_CONTEXT, "is_causal")
     settings = {key: value for key, value in stock.to_dict().items() if key not in dropped}
-    (model := FAMILIES[stock.model_type](stock)).rotary()  # which refuses what it cannot compute
+    (model := FAMILIES[stock.model_type](stock)).rotaries()  # which refuses what it cannot compute
     if stock.model_type != "llama":  # whose config ours is
-        window, layers = min((x.window for x in model.blocks if x.window), default=None), model.blocks[0].projections
-        settings |= {"family": stock.model_type, "context_limit": window}
-        biases = {"attention_bias": layers["self_attn.o_proj"].bias, "mlp_bias": layers["mlp.down_proj"].bias}
-        settings |= {key: x for key, x in biases.items() if not hasattr(type(stock), key)}
-        if window and getattr(stock, "layer_types", None):
-            settings["base_layer_types"] = stock.layer_types
+        layers = model.blocks[0].projections
+        settings |= {"family": stock.model_type, "head_dim": model.head_dim}
+        biases = {"attention_bias": "self_attn.o_proj", "mlp_bias": "mlp.down_proj"}
+        settings |= {key: x in layers and layers[x].bias for key, x in biases.items() if not hasattr(type(stock), key)}
+    if any(model.windows):
+        settings |= {"window": stock.sliding_window}
+        settings |= {"base_layer_types": stock.layer_types} if hasattr(type(stock), "layer_types") else {}
+    if FULL in (ropes := stock.rope_parameters):
+        settings |= {"rope_parameters": ropes[FULL], "local_rope_parameters": ropes[SLIDING]}
     return parse_config(settings)
 
 
-def stock_config(config: SamebitsConfig, windowed: bool = False) -> Any:
-    """The family's own config. Only if `windowed` does it have the base model's sliding window."""
+def stock_config(config: SamebitsConfig) -> Any:
+    """The family's own config."""
     settings = {key: x for key, x in config.to_dict().items() if key not in ("model_type", *WINDOW_KEYS, *OUR_KEYS)}
-    window, is_recorded = context_limit(config) if windowed else None, hasattr(config, "base_layer_types")
+    window, is_recorded = getattr(config, "window", old_window(config)), hasattr(config, "base_layer_types")
     if window and has_field(config, "layer_types") and config.num_hidden_layers > 1 and not is_recorded:
         raise BadInput(
-            "samebits 0.1.0 did not record which blocks have the sliding window. Convert the model again, or copy "
-            "the base model's layer_types into the checkpoint's config.json as base_layer_types"
+            "samebits 0.1.0 did not record which blocks have the sliding window. Convert the base model again, or copy "
+            "its layer_types into the checkpoint's config.json as base_layer_types"
         )
-    given = ("layer_types",) if window and is_recorded else ()  # transformers reads a Mistral's, though it has no field
-    settings |= {key: x for key, x in window_keys(config, window).items() if has_field(config, key) or key in given}
+    given = ("rope_parameters", *["layer_types"] * bool(window and is_recorded))  # a Mistral has no such field
+    settings |= {key: x for key, x in family_keys(config, window).items() if has_field(config, key) or key in given}
+    if has_field(config, ORIGINAL_CONTEXT):
+        settings[ORIGINAL_CONTEXT] = dict(config.rope_parameters).get(ORIGINAL_CONTEXT, config.max_position_embeddings)
     return parse_base_config(settings | {"model_type": family(config)})

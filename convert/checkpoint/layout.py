@@ -4,18 +4,21 @@ transformers' config classes are in config.py, since importing them takes as lon
 """
 
 import warnings
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 from ...sparse_ops import BadInput, arithmetic, formats
 from ...sparse_ops.model.architecture import Architecture
 from ..families import FAMILIES
+from ..families.parts import FULL, SLIDING
 from ..versions import read_versions
 
 NEWEST = {"format_version": max(x.VERSION for x in formats.FORMATS.values()), "arithmetic_version": arithmetic.VERSION}
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
-WIDTHS = ("hidden_size", "intermediate_size", "num_attention_heads × head_dim")
+WIDTHS = ("hidden_size", "intermediate_size", "num_attention_heads × head_dim", "moe_intermediate_size")
 LIMITS = dict.fromkeys(WIDTHS, arithmetic.MAX_WIDTH) | {"num_hidden_layers": 1000, "vocab_size": 2**20}
+LIMITS |= dict.fromkeys(("context_limit", "longrope_context"), 2**31)
 
 
 def family(config: Any) -> str:
@@ -23,28 +26,49 @@ def family(config: Any) -> str:
     return getattr(config, "family", "llama")
 
 
-def context_limit(config: Any) -> int | None:
-    """The base model's sliding window. No kernel has one, and up to that length it hides nothing."""
-    return getattr(config, "context_limit", None)
+def old_window(config: Any) -> int | None:
+    """The window of a model that 0.1.0 converted. It is in no tensor, and so in no hash, and stays a limit."""
+    return vars(config).get("context_limit")
 
 
-def window_keys(config: Any, window: int | None) -> dict[str, Any]:
-    """Under the names that transformers' configs use. Where 0.1.0 did not record which blocks slide, all do."""
-    kinds = getattr(config, "base_layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    kinds = kinds if window else ["full_attention"] * config.num_hidden_layers
-    sliding = {"use_sliding_window": True, "max_window_layers": kinds.count("full_attention")} if window else {}
-    return {"sliding_window": window, "layer_types": kinds} | sliding
+def fixed_context(config: Any) -> int | None:
+    """The one for which longrope's factors were chosen."""
+    return vars(config).get("longrope_context")
+
+
+def context_limit(config: Any) -> int:
+    return min(x for x in (arithmetic.MAX_KEYS, old_window(config), fixed_context(config)) if x is not None)
+
+
+def family_keys(config: Any, window: int | None) -> dict[str, Any]:
+    """What we keep under names of our own, under those of transformers. Unless they are listed, all blocks slide."""
+    kinds = getattr(config, "base_layer_types", None) or [SLIDING] * config.num_hidden_layers
+    kinds = kinds if window is not None else [FULL] * config.num_hidden_layers
+    keys = {"sliding_window": window, "layer_types": kinds}
+    keys |= {"use_sliding_window": True, "max_window_layers": kinds.count(FULL)} if window else {}
+    if (local := getattr(config, "local_rope_parameters", None)) is not None:
+        keys["rope_parameters"] = {FULL: config.rope_parameters, SLIDING: local}
+    return keys
 
 
 def architecture(config: Any) -> Architecture:
-    return FAMILIES[family(config)](SimpleNamespace(**vars(config) | window_keys(config, context_limit(config))))
+    model = FAMILIES[family(config)](
+        SimpleNamespace(**vars(config) | family_keys(config, getattr(config, "window", None)))
+    )
+    return replace(model, context_limit=context_limit(config))
 
 
 def check_context(config: Any, tokens: int) -> None:
-    if tokens > arithmetic.MAX_KEYS:
-        raise BadInput(f"{tokens} tokens are more than the limit of {arithmetic.MAX_KEYS}")
-    if (limit := context_limit(config)) is not None and tokens > limit:
-        raise BadInput(f"{tokens} tokens are more than the model's sliding window of {limit}, which is unsupported")
+    if tokens > (limit := context_limit(config)):
+        raise BadInput(f"{tokens} tokens are more than {limit_text(config, limit)}")
+
+
+def limit_text(config: Any, limit: int) -> str:
+    if limit == old_window(config):
+        return f"the model's sliding window of {limit}; to go past it, `samebits convert` this 0.1.0 checkpoint again"
+    if limit == fixed_context(config):
+        return f"the {limit} for which its RoPE was fixed; convert the base model with a larger --max_context"
+    return f"the limit of {limit}"
 
 
 def check_sizes(settings: dict[str, Any]) -> None:

@@ -56,7 +56,7 @@ def _describe(folder: Path) -> tuple[Any, list[int]]:
         layout.check_sizes(settings)
         try:
             config = layout.checked(SimpleNamespace(**settings))
-        except (AttributeError, TypeError) as error:
+        except (AttributeError, KeyError, TypeError) as error:
             raise Damaged(f"its config.json lacks a key, or has one of the wrong type: {error}") from error
         ends = (hub.read_json(generation) if generation.exists() else settings).get("eos_token_id")
         return layout.architecture(config), end_token_list(ends)
@@ -66,7 +66,9 @@ def open_model(folder: Path, device: torch.device, ranks: Ranks) -> Opened:
     """Checks every tensor against its SHA-256, as `load` does."""
     ranks.take(device)
     architecture, ends = ranks.together(partial(_describe, folder))
-    tensors, take = read_share(folder, ranks) if ranks.size > 1 else (storage.read_tensors(folder), take_matrix)
+    tensors, take = (
+        read_share(folder, ranks, architecture) if ranks.size > 1 else (storage.read_tensors(folder), take_matrix)
+    )
     try:
         decoder, head = ranks.together(partial(assemble, architecture, tensors, take))
     except (BadInput, TypeError) as error:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ...sparse_ops import BadInput, formats
 from ...sparse_ops.errors import about
+from ...sparse_ops.model.architecture import Architecture
 from ...sparse_ops.model.matrix import Matrix
 from ...sparse_ops.parallel.ranks import Ranks
 from ...sparse_ops.parallel.split import Split, SplitMatrix, even_bounds
@@ -54,19 +55,24 @@ def _row_values(kind: type[formats.Packed], matrix: Slices, rows: int, ranks: Ra
     return torch.cat([torch.from_numpy(x) for x in ranks.from_each(lambda: counts)])
 
 
-def _share(matrix: Slices, ranks: Ranks) -> tuple[Split, dict[str, slice]] | None:
-    """None if each rank should read it all: it has too few rows, or is malformed, which loading then explains."""
+def _share(matrix: Slices, ranks: Ranks, experts: int | None) -> tuple[Split, dict[str, slice]] | None:
+    """An expert's rows stay together.
+
+    None if each rank should read it all: it has too few rows or experts, or is malformed, which loading then explains.
+    """
     shapes = {part: reader.get_shape() for part, reader in matrix.items()}
     kind = next((x for x in formats.FORMATS.values() if {*x.STORED} == shapes.keys()), None)
     if kind is None or not all(shape and (shape[0] or part in kind.BY_COLUMN) for part, shape in shapes.items()):
         return None
     by_row = [part for part in shapes if part not in kind.BY_COLUMN and (part != "values" or not kind.SPARSE)]
-    if (rows := shapes["scales"][0]) < ranks.size or any(shapes[part][0] != rows for part in by_row):
+    units = experts or shapes["scales"][0]
+    if (rows := shapes["scales"][0]) % units or units < ranks.size or any(shapes[part][0] != rows for part in by_row):
         return None
     sizes = {part: reader[:0].element_size() * math.prod(shapes[part]) for part, reader in matrix.items()}
     counts, stored = _row_values(kind, matrix, rows, ranks), shapes["values"][0] if kind.SPARSE else None
     beside_values = sum(sizes[part] for part in by_row if part != "values") // rows
-    bounds = even_bounds(counts * matrix["values"][:0].element_size() + beside_values, ranks.size)
+    row_bytes = counts * matrix["values"][:0].element_size() + beside_values
+    bounds = [x * (rows // units) for x in even_bounds(row_bytes.view(units, -1).sum(1), ranks.size)]
     first, last = bounds[ranks.rank : ranks.rank + 2]
     start, stop = (min(int(counts[:row].sum()), shapes["values"][0]) for row in (first, last))
     ranges = {"values": slice(start, stop if last < rows else None)} | dict.fromkeys(by_row, slice(first, last))
@@ -83,7 +89,7 @@ def _open(folder: Path, files: ExitStack) -> tuple[dict[str, str], Slices]:
     return digests, readers
 
 
-def read_share(folder: Path, ranks: Ranks) -> tuple[dict[str, Tensor], TakeMatrix]:
+def read_share(folder: Path, ranks: Ranks, model: Architecture) -> tuple[dict[str, Tensor], TakeMatrix]:
     """This rank's tensors, checked against the manifest with the others' help, and what makes matrices of them."""
     with ExitStack() as files:
         recorded, readers = ranks.together(partial(_open, folder, files))
@@ -95,7 +101,8 @@ def read_share(folder: Path, ranks: Ranks) -> tuple[dict[str, Tensor], TakeMatri
         ranges: dict[str, slice] = {}
         for name in sorted(name.removesuffix(".scales") for name in readers if name.endswith(".scales")):
             matrix = {part: readers[key] for part, key in formats.stored_names(name, readers).items()}
-            if share := _share(matrix, ranks):
+            stack = model.stacks.get(name.rpartition(".")[0])
+            if share := _share(matrix, ranks, stack.count if stack else None):
                 splits[name] = share[0]
                 ranges |= {f"{name}.{part}": rows for part, rows in share[1].items()}
         tensors = {name: reader[ranges.get(name, ...)].clone() for name, reader in readers.items()}

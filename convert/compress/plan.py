@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -13,11 +14,12 @@ from ..sources.base import BaseModel
 # within a factor of 1.4 of a constant times the geometric mean of its squared singular values.
 SLOPE = 7.2
 MOST_DENSE = 0.9  # beyond this, factors are larger and slower than the dense weight
+SAMPLED_EXPERTS = 8
 
 
 @dataclass(frozen=True)
 class Plan:
-    counts: dict[str, int]  # of non-zeros, by layer
+    counts: dict[str, int]  # of non-zeros, by layer, with a layer's experts together
     row_weights: dict[str, Tensor]  # empty if all rows count alike
 
 
@@ -59,8 +61,12 @@ def weighted_plan(
     for name, (m, n) in shapes.items():
         inputs, slopes = moments[name].split([n, m])
         row_weights[name] = (slopes + 0.05 * slopes.mean() + 1e-30).sqrt()
-        weight = base.weight(f"{name}.weight", m, n).float()
-        log_errors.append(_log_error(weight * column_weights(inputs) * row_weights[name][:, None]))
+        weight, experts = base.weight(f"{name}.weight", m, n), base.architecture.experts_in(name)
+        # A layer's experts get equal shares, so one that calibration never reaches is not starved.
+        rows = row_weights[name].view(experts, -1, 1)
+        rows = rows * (rows.square().mean() / rows.square().mean(1, keepdim=True)).sqrt() if experts > 1 else rows
+        some = list(zip(weight.chunk(experts), rows, strict=True))[:: -(-experts // SAMPLED_EXPERTS)]
+        log_errors.append(fmean(_log_error(x.float() * column_weights(inputs) * own) for x, own in some))
     sizes = torch.tensor([m * n for m, n in shapes.values()], dtype=torch.float64)
     counts = share_density(sizes.new_tensor(log_errors), sizes, density) * sizes
     return Plan(dict(zip(shapes, counts.long().tolist(), strict=True)), row_weights)

@@ -1,50 +1,46 @@
-"""Llama, on which the others are built, and Mistral."""
+"""Llama, and three close relatives."""
 
-from collections.abc import Collection, Sequence
+import math
+from dataclasses import replace
 from typing import Any
 
-from ...sparse_ops.model.architecture import Architecture, BlockLayout, Projection
+from ...sparse_ops import BadInput
+from ...sparse_ops.model.architecture import ROTARY, Architecture
+from .parts import HEAD_NORMS, MLP, attention_biases, each_block, like_llama, listed_windows, positive, unless_one
 
-QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-ATTENTION, MLP = (*QKV, "self_attn.o_proj"), ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
 
-
-def like_llama(
-    config: Any, biased: Collection[str] = (), head_norms: Collection[str] = (), windows: Sequence[int | None] = ()
-) -> Architecture:
-    width, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
-    head_dim, kv_heads = getattr(config, "head_dim", None), config.num_key_value_heads
-    head_dim = width // heads if head_dim is None else head_dim
-    queries, keys = heads * head_dim, kv_heads * head_dim
-    shapes = (
-        (queries, width),
-        (keys, width),
-        (keys, width),
-        (width, queries),
-        (inner, width),
-        (inner, width),
-        (width, inner),
-    )
-    projections = {name: Projection(*x, name in biased) for name, x in zip(ATTENTION + MLP, shapes, strict=True)}
-    norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), width) | dict.fromkeys(head_norms, head_dim)
-    padded = [*windows, *[None] * config.num_hidden_layers][: config.num_hidden_layers]
-    return Architecture(
-        vocabulary=config.vocab_size,
-        width=width,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        blocks=tuple(BlockLayout(projections, norms, config.hidden_act, window) for window in padded),
-        norm_eps=config.rms_norm_eps,
-        rope=config.rope_parameters or {},
-        max_positions=config.max_position_embeddings,
-        tied=config.tie_word_embeddings,
-    )
+def _biases(config: Any) -> tuple[str, ...]:
+    return attention_biases(config) + (MLP if config.mlp_bias else ())
 
 
 def llama(config: Any) -> Architecture:
-    return like_llama(config, biased=(ATTENTION if config.attention_bias else ()) + (MLP if config.mlp_bias else ()))
+    return like_llama(config, _biases(config))
 
 
-def mistral(config: Any) -> Architecture:
-    return like_llama(config, windows=[config.sliding_window] * config.num_hidden_layers)
+def smollm3(config: Any) -> Architecture:
+    """Despite its name, `no_rope_layers` is 1 for a block that has RoPE."""
+    model = like_llama(config, _biases(config), windows=listed_windows(config))
+    if len(config.no_rope_layers) < len(model.blocks):
+        raise BadInput(f"no_rope_layers has {len(config.no_rope_layers)} entries, for {len(model.blocks)} blocks")
+    pairs = zip(model.blocks, config.no_rope_layers, strict=False)
+    return replace(model, blocks=tuple(replace(block, rotary=ROTARY if turns else None) for block, turns in pairs))
+
+
+def granite(config: Any) -> Architecture:
+    return replace(
+        model := llama(config),
+        input_scale=unless_one(positive(config, "embedding_multiplier")),
+        query_scale=unless_one(positive(config, "attention_multiplier") * math.sqrt(model.head_dim)),
+        residual_scale=unless_one(positive(config, "residual_multiplier")),
+        logit_scale=unless_one(1 / positive(config, "logits_scaling")),
+    )
+
+
+def olmo2(config: Any) -> Architecture:
+    """Its norms come after attention and the MLP, and those of q and k span all the heads."""
+    model = like_llama(config, attention_biases(config))
+    norms = dict.fromkeys(("post_attention_layernorm", "post_feedforward_layernorm"), model.width)
+    norms |= {
+        name: heads * model.head_dim for name, heads in zip(HEAD_NORMS, (model.heads, model.kv_heads), strict=True)
+    }
+    return each_block(model, norms=norms)

@@ -43,7 +43,7 @@ def _token_ids(tokenizer: Any, text: Path, model: SamebitsForCausalLM, settings:
 
 def _teacher(base_model: str | Path, student: SamebitsForCausalLM, settings: Settings) -> SamebitsForCausalLM:
     """Converted, so that its probabilities are exact too."""
-    base = open_source(base_model)
+    base = open_source(base_model).like(student.config)
     base.check_vocabulary(str(student.config.name_or_path), student.config.vocab_size)
     check_context(base.config, settings.context)
     return build_model(base)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...sparse_ops import BadInput, seeded, use_backend
-from ...sparse_ops.backends.training import Training
+from ...sparse_ops.backends.training import NO_EXPERTS, Training
 from ...sparse_ops.batch import Batch
 from ...sparse_ops.formats import Int8
 from ...sparse_ops.general import layers
@@ -28,7 +28,7 @@ def training_backend(model: SamebitsForCausalLM, device: torch.device) -> Traini
 def training_logits(model: SamebitsForCausalLM, backend: Training, ids: Tensor) -> Tensor:
     """From the same decoder that inference runs."""
     with use_backend(backend):
-        return model.lm_head(model.model(ids, Batch(torch.arange(ids.shape[1])[None]))).x
+        return model.model.logits(model.lm_head, model.model(ids, Batch(torch.arange(ids.shape[1])[None]))).x
 
 
 def batch_for(step: int, ids: Tensor, settings: Settings) -> Tensor:
@@ -51,6 +51,8 @@ class Trainer:
         device: torch.device,
     ) -> None:
         self.model, self.teacher, self.ids, self.settings = model, teacher, ids, settings
+        if model.model.architecture.stacks:
+            raise BadInput(NO_EXPERTS)
         if any(isinstance(x.packed, Int8) for x in model.modules() if isinstance(x, Matrix)):
             raise BadInput(
                 "the checkpoint holds low-bit codes, which have no gradient, and training only their scales gains "

@@ -1,5 +1,6 @@
 """Our cache as transformers sees it, and transformers' caches as the decoder sees them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,13 +9,17 @@ from transformers import Cache, DynamicCache, QuantizedCache
 from transformers.cache_utils import DynamicLayer
 
 from ...sparse_ops import BadInput
-from ...sparse_ops.arithmetic import BLOCK_NORM, TINY
+from ...sparse_ops.arithmetic import BLOCK_NORM, MAX_KEYS, TINY
 from ...sparse_ops.cache import CachedSequence, KVCache
 from ...sparse_ops.model.watched import ReadOnly
+from ...sparse_ops.slots import Span
 
 
 class _LayerView(DynamicLayer):
-    """One layer of a `KVCache`, to be read only. Its keys and values are the rounded ones, as floats."""
+    """One layer of a `KVCache`, to be read only. Its keys and values are the rounded ones, as floats.
+
+    A sliding layer shows its last window of them.
+    """
 
     is_initialized = True
 
@@ -22,10 +27,12 @@ class _LayerView(DynamicLayer):
         self.store, self.sequences, self.index = store, sequences, index
 
     def _floats(self, side: int) -> Tensor:
-        store, length = self.store, self.get_seq_length()
-        floats = store.scales.new_empty(len(self.sequences), store.kv_heads, length, store.head_dim)
-        for row, sequence in zip(floats, self.sequences, strict=True):
-            torch.mul(*store.read(self.index, sequence.pages, length)[side], out=row)
+        store, length, home = self.store, self.get_seq_length(), self.store.paging.homes[self.index]
+        shown = min(length, store.paging.window) if store.paging.slides[home.group] else length
+        floats = store.scales.new_empty(len(self.sequences), store.kv_heads, shown, store.head_dim)
+        for row, sequence in zip(floats, self.sequences if shown else (), strict=False):
+            integers, scale = store.read(home, Span(0, length, sequence.pages, sequence.dropped))[side]
+            torch.mul(integers[:, -shown:], scale[:, -shown:], out=row)
         return ReadOnly.of(floats)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
@@ -46,10 +53,10 @@ class _LayerView(DynamicLayer):
 class QuantisedCache(DynamicCache):
     """The default cache: half the memory of float32, and the one that the native step uses."""
 
-    def __init__(self, layers: int, kv_heads: int, head_dim: int, device: torch.device) -> None:
-        self.store = KVCache(layers, kv_heads, head_dim, device)
+    def __init__(self, windows: Sequence[int | None], kv_heads: int, head_dim: int, device: torch.device) -> None:
+        self.store, self._is_recording = KVCache(windows, kv_heads, head_dim, device), False
         self.sequences: list[CachedSequence] = []  # one for each row, all of one length
-        Cache.__init__(self, layers=[_LayerView(self.store, self.sequences, index) for index in range(layers)])
+        Cache.__init__(self, layers=[_LayerView(self.store, self.sequences, index) for index in range(len(windows))])
         self._views = list(self.layers)
 
     def sequences_for(self, rows: int, kv_heads: int, head_dim: int) -> list[CachedSequence]:
@@ -59,7 +66,7 @@ class QuantisedCache(DynamicCache):
         if rows != len(self.sequences):
             if self.get_seq_length():
                 raise BadInput(f"the cache holds {len(self.sequences)} sequences, but the input has {rows}")
-            self._replace([CachedSequence() for _ in range(rows)])
+            self._replace([CachedSequence(kept_from=0 if self._is_recording else MAX_KEYS) for _ in range(rows)])
         return self.sequences
 
     def _replace(self, sequences: list[CachedSequence]) -> None:
@@ -79,6 +86,14 @@ class QuantisedCache(DynamicCache):
         """Removes `-tokens` tokens, or keeps the first `tokens`."""
         for sequence in self.sequences:
             self.store.truncate(sequence, len(range(sequence.length)[: int(tokens) or None]))
+        if self._is_recording:
+            self.activate_past_recording()
+
+    def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:
+        """How `generate` asks that a draft's tokens can be taken back at the next `crop`, however many they are."""
+        self._is_recording = True
+        for sequence in self.sequences:
+            sequence.kept_from = sequence.length
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)

@@ -53,7 +53,7 @@ def count_parameters(model: nn.Module, only_trainable: bool, exclude_embeddings:
 
 class SamebitsModel(Decoder):
     def __init__(self, config: SamebitsConfig, architecture: Architecture, parts: Decoder) -> None:
-        super().__init__(parts.embed_tokens, parts.rotary_emb, list(parts.layers), parts.norm)  # type: ignore[arg-type]
+        super().__init__(**dict(parts.named_children()) | {"layers": list(parts.layers)})  # type: ignore[arg-type]
         self.config, self.vocab_size, self.padding_idx = config, config.vocab_size, config.pad_token_id
         self.ranks = next((x.split.ranks for x in self.modules() if isinstance(x, SplitMatrix)), Ranks())
         self.architecture = architecture
@@ -81,7 +81,8 @@ class SamebitsModel(Decoder):
 
     def new_cache(self, layers: int | None = None) -> QuantisedCache:
         heads = self.architecture.kv_heads, self.architecture.head_dim
-        return QuantisedCache(layers or self.config.num_hidden_layers, *heads, self.device)
+        count = layers or self.config.num_hidden_layers
+        return QuantisedCache([*self.architecture.windows, *[None] * count][:count], *heads, self.device)
 
     def of_first_rank(self, *values: Any) -> Sequence[Any]:
         if self.ranks.size == 1:
@@ -141,7 +142,7 @@ def answer(
     may_be_packed = given_positions is not None and given_mask is None and cache is None  # transformers' rule
     starts = inputs.packed_starts(positions) if may_be_packed else None
     inputs.check_boundaries(options, starts, tokens)
-    inputs.check_window(config, past + tokens.shape[1], mask, starts)
+    inputs.check_length(config, past + tokens.shape[1], mask, starts)
 
     stack, keep = Stack(decoder, head, vars(config)["num_hidden_layers"]), inputs.keep_of(logits_to_keep, tokens)
     wanted = inputs.setting("output_hidden_states", options, config)

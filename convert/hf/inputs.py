@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...sparse_ops import BadInput
+from ...sparse_ops.arithmetic import MAX_KEYS
 from ...sparse_ops.batch import sequence_lengths
 from ..checkpoint.config import SamebitsConfig, has_field
 from ..checkpoint.layout import check_context, context_limit
@@ -46,7 +47,9 @@ def check_options(options: dict[str, Any], config: SamebitsConfig, training: boo
     if training and config.attention_dropout:
         raise BadInput("attention_dropout is unsupported in training mode; call model.eval()")
     if vars(config).get("sliding_window") is not None and has_field(config, "sliding_window"):
-        raise BadInput("the config's sliding_window was set, but no kernel has one; leave it as it was converted")
+        raise BadInput(
+            "the config's sliding_window was set, but a window is fixed at conversion; change the base model's"
+        )
     for name, value in options.items():
         if name not in KNOWN and value is not None and value is not False:
             raise BadInput(f"the model takes no argument '{name}'")
@@ -136,9 +139,9 @@ def check_boundaries(options: dict[str, Any], starts: Tensor | None, tokens: Ten
             )
 
 
-def check_window(config: SamebitsConfig, keys: int, mask: Tensor | None, starts: Tensor | None) -> None:
-    """A sliding window hides nothing as long as each sequence fits, from its first real token to its last."""
-    if (limit := context_limit(config)) is None or keys <= limit:
+def check_length(config: SamebitsConfig, keys: int, mask: Tensor | None, starts: Tensor | None) -> None:
+    """Each sequence must fit the model's context, from its first real token to its last."""
+    if keys <= (limit := context_limit(config)) or limit == MAX_KEYS:
         return
     if starts is not None:
         keys = max(sequence_lengths(starts))

@@ -90,12 +90,15 @@ def build_model(base: BaseModel, bits: int = 16, like: Mapping[str, Packed] | No
     return SamebitsForCausalLM(base.config, tensors, base.generation_config)
 
 
-def patch_model(model: Any, tensors_path: str | Path | None = None, bits: int = 16) -> SamebitsForCausalLM:
-    """Turns a `LlamaForCausalLM` into the model that `convert` and `load` would give, in place, and returns it.
+def patch_model(
+    model: Any, tensors_path: str | Path | None = None, bits: int = 16, max_context: int | None = None
+) -> SamebitsForCausalLM:
+    """Turns a transformers model into the model that `convert` and `load` would give, in place, and returns it.
 
     On an error the model is left as it was.
     """
-    exact = build_model(base := with_factors(from_memory(model), tensors_path), bits).to(model.device)
+    base = with_factors(from_memory(model).for_context(max_context), tensors_path)
+    exact = build_model(base, bits).to(model.device)
     for note in base.notes:
         warnings.warn(note, stacklevel=2)
     model.__class__, model.__dict__ = type(exact), exact.__dict__

@@ -88,7 +88,11 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         generation = ranks.from_first(partial(hub.read_generation_config, folder))
         config, generation = settle.take_configs(options, stored, generation)
         settle.finish_loading(options)
-        tensors, take = read_share(folder, ranks) if ranks.size > 1 else (storage.read_tensors(folder), take_matrix)
+        tensors, take = (
+            read_share(folder, ranks, architecture(config))
+            if ranks.size > 1
+            else (storage.read_tensors(folder), take_matrix)
+        )
         config.name_or_path, config.dtype = str(pretrained_model_name_or_path), torch.float32
         try:
             model = ranks.together(partial(cls, config, tensors, generation, take))

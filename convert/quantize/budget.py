@@ -9,6 +9,7 @@ from ...sparse_ops import BadInput
 from ...sparse_ops.byte_rule import RUN
 from ...sparse_ops.formats.packed import padded
 from ...sparse_ops.model.architecture import Architecture, Projection
+from ..checkpoint.assemble import tensors_of
 from ..summary import count_parameters
 
 # By a code's bits, the squared error that rounding leaves in normally distributed weights of size 1.
@@ -21,16 +22,26 @@ def _layer_bytes(name: str, shape: Projection, bits: int) -> int:
     return shape.m * (padded(shape.n) // RUN * run_bytes + 4) + 2 * shape.n + tensors * (len(name) + ENTRY)
 
 
+def _routers(model: Architecture) -> dict[str, Projection]:
+    return {name: x for name, x in model.projections().items() if name in model.routers}
+
+
+def coded_layers(model: Architecture) -> dict[str, Projection]:
+    return {name: x for name, x in model.layers().items() if name not in model.routers}
+
+
 def _other_bytes(model: Architecture) -> int:
-    """Norms and their epsilons, biases, RoPE, and the shards' own headers."""
+    """Norms and their epsilons, biases, routers, settings, and the shards' own headers."""
     vectors = {name: shape[0] for name, shape in model.tensor_shapes().items() if len(shape) == 1}
     entries = sum(4 * size + 4 + 2 * (len(name) + ENTRY) for name, size in vectors.items())
-    return entries + 2 * model.head_dim + (4 + count_parameters(model) // 2**27) * ENTRY
+    entries += sum(2 * m * n + 4 * m + 2 * (len(name) + ENTRY) for name, (m, n, _) in _routers(model).items())
+    entries += sum(x.nbytes + len(name) + ENTRY for name, x in tensors_of(model.settings().items()).items())
+    return entries + (2 + count_parameters(model) // 2**27) * ENTRY
 
 
 def spare_bytes(model: Architecture, bits: float) -> int:
     """What is left once every layer has the narrowest codes."""
-    least = _other_bytes(model) + sum(_layer_bytes(name, x, min(ERRORS)) for name, x in model.layers().items())
+    least = _other_bytes(model) + sum(_layer_bytes(name, x, min(ERRORS)) for name, x in coded_layers(model).items())
     if (spare := int(bits * count_parameters(model) / 8) - least) < 0:
         needed = math.ceil(800 * least / count_parameters(model)) / 100
         raise BadInput(
@@ -41,7 +52,7 @@ def spare_bytes(model: Architecture, bits: float) -> int:
 
 def share_bits(model: Architecture, sensitivities: Mapping[str, float], bits: float) -> dict[str, int]:
     """Each layer's bits. Its part of the loss is taken to be its sensitivity times `ERRORS`."""
-    layers, wider = model.layers(), dict(pairwise(ERRORS))
+    layers, wider = coded_layers(model), dict(pairwise(ERRORS))
     sizes = {
         name: {b: _layer_bytes(name, x, b) - _layer_bytes(name, x, min(ERRORS)) for b in ERRORS}
         for name, x in layers.items()

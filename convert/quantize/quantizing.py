@@ -18,7 +18,7 @@ from ..calibration.tokens import check_amount
 from ..sources import open_source
 from ..staging.kinds import CHECKPOINT
 from ..summary import Summary
-from .budget import share_bits, spare_bytes
+from .budget import coded_layers, share_bits, spare_bytes
 from .fitting import Fitted, Fitter, install, packed
 from .weighing import weigh
 
@@ -60,7 +60,7 @@ def _fit(job: Job, fitter: Fitter) -> None:
     job.phases(phase := job.resumed("quantizing", done), 0)
 
     table, ids = packed((_saved(job, EMBEDDING) or _keep(job, fitter.embedding()))[EMBEDDING]), job.ids[job.own]
-    streams = Streams([table.floats(x).to(model.device) for x in batches(ids)], model.embed(ids))
+    streams = Streams([table.floats(x).to(model.device) * model.input_scale for x in batches(ids)], model.embed(ids))
     del table
     for index in range(len(layout.blocks)):
         block = model.block(index, quick=True)
@@ -85,12 +85,13 @@ def quantize(
     *,
     calibration_file: str | Path | None = None,
     device: str | None = None,
+    max_context: int | None = None,
     overwrite: bool = False,
     phases: Phases = lambda phase, done: None,
     progress: Progress | None = None,
 ) -> Summary:
     """Writes a checkpoint. Until then its work is in `OUTPUT.partial`, from which the same call goes on."""
-    settings, base = settings or Settings(), open_source(base_model)
+    settings, base = settings or Settings(), open_source(base_model, max_context=max_context)
     layout = base.architecture
     spare_bytes(layout, settings.bits)  # which refuses a size out of reach
     if (ranks := join_ranks(PATIENCE).size) > settings.samples:
@@ -104,5 +105,5 @@ def quantize(
         def read(name: str, *shape: int) -> Packed:
             return packed({part: x.clone() for part, x in job.work.saved(_piece(name))[name].items()})  # type: ignore[index]
 
-        source = base.with_layers({name: partial(read, name) for name in layout.layers()})
+        source = base.with_layers({name: partial(read, name) for name in coded_layers(layout)})
         return job.ranks.from_first(partial(job.write, source, 16, progress))

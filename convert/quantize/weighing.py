@@ -53,7 +53,10 @@ class _Tally:
     def add(self, seen: Seen) -> None:
         """An error in an embedding's row meets the gradient, as another layer's meets its input."""
         is_lookup = seen.name == EMBEDDING
-        weights = self.rows[seen.x] if is_lookup else seen.slope.square() @ self.rows
+        if seen.experts is not None:
+            weights = (seen.slope.square() * self.rows.view(-1, seen.slope.shape[1])[seen.experts]).sum(1)
+        else:
+            weights = self.rows[seen.x] if is_lookup else seen.slope.square() @ self.rows
         self.tokens.append(weights.cpu())
         weighted = ((seen.slope if is_lookup else seen.x) * weights.sqrt()[:, None]).T.contiguous()
         for total, part in zip(self.moments, weighted.split(self.span), strict=True):
@@ -83,7 +86,7 @@ def weigh(job: Job) -> Weighing:
             tallies[seen.name].add(seen)
         for name, tally in tallies.items():
             token_weights[name] = torch.zeros(job.ids.shape)
-            token_weights[name][job.own] = torch.cat(tally.tokens).view(-1, job.ids.shape[1])
+            token_weights[name][job.own] = torch.cat(tally.tokens).view(*job.ids[job.own].shape, -1).sum(2)
             token_weights[name] = ranks.add_up(token_weights[name].to(model.device)).cpu()
             spans = [ranks.add_up(x) for x in tally.moments]
             if name in (EMBEDDING, HEAD):

@@ -42,19 +42,19 @@ def _base_of(adapter: adapters.Adapter, name: str | Path) -> BaseModel:
 
 
 @hub.asking_once()
-def open_source(name: str | Path, adapter: str | Path | None = None) -> BaseModel:
+def open_source(name: str | Path, adapter: str | Path | None = None, max_context: int | None = None) -> BaseModel:
     """From a hub name or a path. `name` may itself be an adapter."""
     if name == "":  # an unset shell variable, which Path would read as "."
         raise BadInput("the base model's name is empty")
     is_adapter = _is_adapter(name)
     if adapter is None and not is_adapter:
-        return _open(name)
+        return _open(name).for_context(max_context)
     if adapter is not None and is_adapter:
         raise BadInput(
             f"{name} holds an adapter of its own; convert that first, and give the checkpoint as --base_model"
         )
     found, folder = adapters.read_adapter(name if adapter is None else adapter)
-    base = _base_of(found, name) if is_adapter else _open(name)
+    base = (_base_of(found, name) if is_adapter else _open(name)).for_context(max_context)
     with about(adapter or name):
         merged = with_adapter(base, found)
     base.tokenizer = cache(base.tokenizer)

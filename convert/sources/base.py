@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,14 +15,15 @@ from ...sparse_ops.formats.codes import Codes
 from ...sparse_ops.formats.packed import Packed, check_finite
 from .. import hub
 from ..checkpoint.config import from_stock
-from ..checkpoint.layout import architecture
+from ..checkpoint.layout import architecture, fixed_context
+from ..checkpoint.longrope import has_two_lists, with_fixed_rope
 from .names import FIELDS, refuse_leftovers
 from .stock import check_against_stock
 from .weights import Readers
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
-Layer = Tensor | DoubleSparseLegacy | Codes | Packed | SparsifiedLinear
+Layer = Tensor | DoubleSparseLegacy | list[DoubleSparseLegacy] | Codes | Packed | SparsifiedLinear  # a list, of experts
 LayerReaders = Mapping[str, Callable[[int, int], Layer]]  # by module name; each takes the layer's m and n
 
 
@@ -37,9 +38,11 @@ class BaseModel:
     tokenizer: Callable[[], Any] = lambda: None
     layers: LayerReaders = field(default_factory=dict)  # those that come in another form, with or without floats
     notes: list[str] = field(default_factory=list)  # what a user should know of how it was read
+    max_context: int | None = None  # for which longrope's factors are fixed
 
     def __post_init__(self) -> None:
-        self.config, self.adapted = from_stock(self.stock_config), set[str]()  # the layers that an adapter changed
+        self.fixed_config = with_fixed_rope(self.stock_config, self.max_context)
+        self.config, self.adapted = from_stock(self.fixed_config), set[str]()  # the layers that an adapter changed
         shapes = architecture(self.config).tensor_shapes()
         refuse_leftovers(self.readers, shapes)
         if odd := [name for name in self.layers if len(shapes.get(f"{name}.weight", ())) != 2]:
@@ -48,7 +51,7 @@ class BaseModel:
         for name in shapes:
             if (layer := name.removesuffix(".weight")) not in given and not self.is_compressed(layer):
                 self._reader(name)
-        check_against_stock(architecture(self.config), self.stock_config)
+        check_against_stock(architecture(self.config), self.fixed_config)
         # transformers does the same with two different matrices under a config that ties them.
         if self.config.tie_word_embeddings and EMBEDDING in self.readers and HEAD in self.readers:
             embedding, head = (self.weight(name, *shapes[name]) for name in (EMBEDDING, HEAD))
@@ -65,6 +68,21 @@ class BaseModel:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def for_context(self, max_context: int | None) -> Self:
+        if max_context is not None:
+            return replace(self, max_context=max_context)
+        if has_two_lists(self.stock_config):
+            self.note(
+                f"its context is limited to {fixed_context(self.config)} tokens, for which longrope's short factors "
+                f"were fixed; --max_context can be up to {self.stock_config.max_position_embeddings}"
+            )
+        return self
+
+    def like(self, config: Any) -> Self:
+        """With the longrope factors of a checkpoint that it is to be compared with."""
+        context = fixed_context(config)
+        return replace(self, max_context=context) if context and has_two_lists(self.stock_config) else self
 
     def with_layers(self, layers: LayerReaders) -> Self:
         (other := copy.copy(self)).layers = {**self.layers, **layers}
@@ -91,6 +109,8 @@ class BaseModel:
         match layer := self.layer(name, m, n):
             case DoubleSparseLegacy():
                 return torch.matmul(*layer.dense())
+            case list():
+                return torch.cat([torch.matmul(*expert.dense()) for expert in layer])
             case SparsifiedLinear():
                 return layer.to_dense()
             case Codes():  # by the source's own library, where that decodes them

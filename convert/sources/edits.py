@@ -1,5 +1,6 @@
 """Finds what was done to a model in memory that neither its config nor its weights record."""
 
+import re
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from .stock import stock_skeleton
 PLUMBING = ("accelerate.", "transformers.", "compressed_tensors.")
 # These replace a layer by one of their own, whose tensors say all that it does.
 LAYERS_FROM = ("bitsandbytes.", "gptqmodel.", "compressed_tensors.", "peft.", "transformers.integrations.")
+SETTINGS = ("is_causal", "sliding_window", "use_rope", "top_k", "norm_topk_prob")  # besides those that are floats
 
 
 def _is_plumbing(function: Any) -> bool:
@@ -38,13 +40,16 @@ def _edit(module: nn.Module, stock: nn.Module) -> str | None:
     if (inner := getattr(module, "base_layer", None)) is not None:  # an adapter's wrapper
         return _edit(inner, stock)
     for key, expected in vars(stock).items():
-        matters = key in ("is_causal", "sliding_window") or (type(expected) is float and "dropout" not in key)
+        matters = key in SETTINGS or (type(expected) is float and "dropout" not in key)
         if matters and getattr(module, key, None) != expected:
             return f"has {key}={getattr(module, key, None)}, where its config gives {expected}"
-    if hasattr(stock, "inv_freq"):  # `.half()` and `.bfloat16()` round it
-        ours, theirs = module.get_buffer("inv_freq").cpu().float(), stock.get_buffer("inv_freq")
-        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=2**-7, atol=2**-24):
-            return "has other frequencies than its config gives"
+    # longrope overwrites its frequencies for a long text, and restores them from the original ones.
+    prefix = "original_" * (getattr(stock, "rope_type", None) == "longrope")
+    for key, theirs in stock.named_buffers(recurse=False):
+        if key == "embed_scale" or re.fullmatch(rf"(\w+_attention_)?{prefix}inv_freq", key):
+            ours = module.get_buffer(key).cpu().float()  # `.half()` and `.bfloat16()` round it
+            if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=2**-7, atol=2**-24):
+                return f"has {'another scale' if key == 'embed_scale' else 'other frequencies'} than its config gives"
     return None
 
 

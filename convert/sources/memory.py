@@ -68,6 +68,8 @@ def from_memory(given: Any) -> BaseModel:
         raise BadInput(f"a {type(model).__name__} cannot be converted; give the transformers model inside it")
     if not hasattr(model, "lm_head"):
         raise BadInput(f"a {type(model).__name__} has no lm_head; give a LlamaForCausalLM")
+    if model.config.model_type == "gemma3":
+        raise BadInput("an exact model would lose its vision tower; convert its folder, which gives the text model")
     state, settings = model.state_dict(), json.loads(model.config.to_json_string(use_diff=False))
     if absent := [name for name, tensor in state.items() if getattr(tensor, "is_meta", False)]:
         raise BadInput(f"{absent[0]} is on the meta device; load the whole model, or convert it from its files")

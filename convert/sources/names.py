@@ -8,20 +8,21 @@ from ...sparse_ops import BadInput
 
 T = TypeVar("T")
 
-ANCHOR = "layers.0.input_layernorm.weight"  # every model has it
+ANCHOR = "layers.0.post_attention_layernorm.weight"  # every model has it
 TRAINING_STATE = re.compile(
     r"optim|sched|scaler|rng|random|generator|seed|(torch|cuda)_state|step|epoch|iter|loss|metric|args|param", re.I
 )
 FIELDS = ("a_row_offsets", "a_col_vals", "b_row_offsets", "b_col_vals")  # of the published kernel's layers
 # Tables that follow from the config, and the published kernel's scratch space.
-DERIVED = re.compile(r"(^|\.)(rotary_emb\.((original_)?inv_freq|(cos|sin)_cached)|workspace)$")
+DERIVED = re.compile(r"(^|\.)(rotary_emb\.(\w*inv_freq|(cos|sin)_cached)|workspace)$")
 QUANTISED = "it belongs to a quantised layer, but the config has no quantization_config that says of what kind"
 ADAPTER = "save the adapter on its own and give it as --adapter, or merge the adapter with PEFT's merge_and_unload"
 CAUSES = {
-    r"\.(qweight|qzeros|g_idx|scales|SCB|weight_packed|\w+_scale(_inv)?|absmax|quant_\w+)(\.|$)": QUANTISED,
+    r"\.(qweight|qzeros|g_idx|scales|SCB|weight_packed|\w+_scale(_inv)?|absmax|quant_\w+|blocks)(\.|$)": QUANTISED,
     r"lora_|\.base_layer\.|ia3_|\.modules_to_save\.": ADAPTER,
+    r"\.experts\.\d+\.": "is the config's number of experts too low?",
     r"\.bias$": "if the model has biases, its config must say so, as with attention_bias or mlp_bias",
-    r"^model\.layers\.\d+\.input_layernorm\.weight$": "is the config's num_hidden_layers too low?",
+    r"^model\.layers\.\d+\.post_attention_layernorm\.weight$": "is the config's num_hidden_layers too low?",
 }
 
 

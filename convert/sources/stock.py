@@ -6,10 +6,9 @@ feign one with their outliers. These have a low rank, so even a large model take
 
 import copy
 import math
-import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,15 +16,34 @@ from transformers import AutoModelForCausalLM
 
 from ...sparse_ops import BadInput, DenseLinear, DoubleSparseLegacy, SparsifiedLinear, arithmetic, seeded
 from ...sparse_ops.batch import Batch
-from ...sparse_ops.model.architecture import Architecture, Projection
-from ...sparse_ops.model.modules import Embedding, RMSNorm
+from ...sparse_ops.model.architecture import (
+    EMBEDDING,
+    HEAD,
+    LOCAL_ROTARY,
+    ROTARY,
+    STACKS,
+    Architecture,
+    BlockLayout,
+    Projection,
+)
+from ...sparse_ops.model.modules import RMSNorm
+from ...sparse_ops.model.settings import Settings
 from ..checkpoint.assemble import assemble, tensors_of
+from ..families.parts import FULL, SLIDING, with_experts
+from .experts import as_held
 
 TOKENS, RANK = 32, 8
+WINDOW = 11  # in the place of any other, so that these few tokens pass it
+CLOSE_CALLS = 3  # tokens for which rounding may choose another expert
 TOLERANCE = 0.01  # of the logits' norm; rounding alone gives about a twentieth of it
 PEAK = 1.5  # the size of queries and keys, at which a few keys get most of the attention
 
-Weights = dict[str, tuple[Tensor, ...]]  # a linear layer's factors and any bias, or another module's weight
+
+class Weights(NamedTuple):
+    """Of a model with one block."""
+
+    factors: dict[str, tuple[Tensor, Tensor]]  # of its large layers
+    tensors: dict[str, Tensor]  # all the rest, as we hold it
 
 
 def _unlike_stock(finding: str) -> BadInput:
@@ -40,12 +58,21 @@ def runnable(stock_config: Any) -> Any:
     return config
 
 
+def attention_for(model: Architecture) -> str:
+    """The fastest of transformers' that computes it all: sdpa has no cap and no sinks."""
+    return "eager" if model.score_cap or model.sinks else "sdpa"
+
+
 def stock_skeleton(stock_config: Any) -> Any:
     """The stock model with its RoPE frequencies, but no weights."""
     config = runnable(stock_config)
     try:
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", trust_remote_code=False)
+            model = AutoModelForCausalLM.from_config(
+                config, attn_implementation="eager", experts_implementation="eager", trust_remote_code=False
+            )
+        if hasattr(table := model.model.embed_tokens, "embed_scale"):
+            table.embed_scale = torch.tensor(table.scalar_embed_scale)
         model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
     except Exception as error:  # a layer can raise anything at a setting that it does not expect
         raise BadInput(f"stock transformers cannot build a model from its config: {error!r}") from error
@@ -53,7 +80,8 @@ def stock_skeleton(stock_config: Any) -> Any:
 
 
 def _check_shapes(model: Architecture, stock: Any) -> None:
-    ours = model.tensor_shapes()
+    held = as_held({name: torch.empty(x, device="meta") for name, x in model.tensor_shapes().items()}, model)
+    ours = {name: tuple(x.shape) for name, x in held.items()}
     theirs = {name: tuple(x.shape) for name, x in stock.named_parameters(remove_duplicate=False)}
     for name in sorted(ours.keys() | theirs.keys()):
         if ours.get(name) != theirs.get(name):
@@ -62,61 +90,87 @@ def _check_shapes(model: Architecture, stock: Any) -> None:
 
 def _share_frequencies(model: Architecture, stock: Any) -> None:
     """Far positions would turn the last bit of a frequency into a large angle, so these are compared on their own."""
-    ours, theirs = model.rotary().frequencies, stock.model.rotary_emb.inv_freq
-    if ours.shape != theirs.shape or not torch.allclose(ours, theirs.float(), rtol=1e-3, atol=0):
-        raise _unlike_stock("stock transformers has other RoPE frequencies")
-    stock.model.rotary_emb.inv_freq = ours
+    rotary, ours = stock.model.rotary_emb, model.rotaries()
+    names = {"inv_freq": ROTARY, f"{FULL}_inv_freq": ROTARY, f"{SLIDING}_inv_freq": LOCAL_ROTARY}
+    for key, name in names.items():
+        if (theirs := getattr(rotary, key, None)) is not None:
+            frequencies = ours[f"model.{name}"].frequencies
+            if frequencies.shape != theirs.shape or not torch.allclose(frequencies, theirs.float(), rtol=1e-3, atol=0):
+                raise _unlike_stock("stock transformers has other RoPE frequencies")
+            setattr(rotary, key, frequencies)
+    if rotary.rope_type == "longrope":  # which would work them out again
+        rotary.rope_type = "default"
+
+
+def _one_block(model: Architecture, block: BlockLayout) -> Architecture:
+    """Its experts are narrow, which no stock layer minds."""
+    if block.experts:
+        block = with_experts(block, block.experts, RANK, block.projections[STACKS[0]].bias)
+    window = block.window and WINDOW
+    return replace(model, blocks=(replace(block, window=window),), vocabulary=TOKENS, tied=False)
 
 
 def _seeded_weights(model: Architecture) -> Weights:
     def unit(name: str, *shape: int) -> Tensor:
         return seeded.uniform(shape, name) * math.sqrt(3)
 
-    peak = PEAK / max(1.0, float(model.rotary().amplitude))
+    loudest = max(1.0, *(float(x.amplitude) for x in model.rotaries().values()))
+    peak = PEAK / loudest / math.sqrt(model.query_scale or 1)
 
     def size(name: str) -> float:
-        return peak if ".q_" in name or ".k_" in name else 1.0
+        return peak if any(part in name for part in (".q_", ".k_", ".qkv_")) else 2.0 if name in model.routers else 1.0
 
-    weights: Weights = {name: ((1 + unit(name, n) / 4) * size(name),) for name, n in model.norms().items()}
-    for name, (m, n, bias) in (model.projections() | {"lm_head": Projection(TOKENS, model.width)}).items():
-        a, b = unit(f"{name}.a", m, RANK) * size(name) / math.sqrt(RANK), unit(f"{name}.b", RANK, n) / math.sqrt(n)
-        weights[name] = (a, b, unit(name, m) * size(name) / 2) if bias else (a, b)
-    table = unit("table", TOKENS, model.width)
-    table[::4] *= math.sqrt(abs(model.norm_eps))  # only tokens this small show a norm's epsilon
-    return weights | {"model.embed_tokens": (table,)}
-
-
-def _our_logits(model: Architecture, weights: Weights, ids: Tensor, positions: Tensor) -> Tensor:
-    parts: dict[str, nn.Module] = {"model.rotary_emb": model.rotary()}
-    for name, (weight, *rest) in weights.items():
-        if rest:
-            factors = DoubleSparseLegacy(len(weight), rest[0].shape[1], RANK, weight, rest[0])
-            parts[name] = SparsifiedLinear.from_legacy(factors, "cpu", *rest[1:])  # type: ignore[arg-type]
-        elif weight.ndim == 2:
-            parts[name] = Embedding(DenseLinear.from_weight(weight).matrix)
+    factors, tensors = {}, {name: unit(name, model.heads) + 2 for name in model.sink_names()}
+    tensors |= {f"{name}.weight": (1 + unit(name, n) / 4) * size(name) for name, n in model.norms().items()}
+    for name, (m, n, bias) in (model.projections() | {HEAD: Projection(TOKENS, model.width)}).items():
+        if name in model.stacks or name in model.routers:
+            tensors[f"{name}.weight"] = unit(name, m, n) * size(name) / math.sqrt(n)
         else:
-            parts[name] = RMSNorm(weight, model.norm_eps)
-    decoder, head = assemble(model, tensors_of(parts.items()))
-    return head(decoder(ids, Batch(positions)))
+            a, b = unit(f"{name}.a", m, RANK) * size(name) / math.sqrt(RANK), unit(f"{name}.b", RANK, n) / math.sqrt(n)
+            factors[name] = a, b
+        tensors |= {f"{name}.bias": unit(name, m) * size(name) / 2} if bias else {}
+    table = unit("table", TOKENS, model.width) / (model.embedding_scale or 1) / (model.input_scale or 1)
+    table[::4] *= math.sqrt(abs(model.norm_eps))  # only tokens this small show a norm's epsilon
+    return Weights(factors, tensors | {f"{EMBEDDING}.weight": table})
 
 
-def _give_weights(stock: Any, weights: Weights) -> None:
-    """Every block gets block 0's, in float64, which no setting of autocast or of matmul's precision touches."""
+def _our_logits(model: Architecture, weights: Weights, ids: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The head's own, and the model's."""
+    given, parts = weights.tensors, list(model.settings().items())
+    for name, (m, n, _) in model.layers().items():
+        if name in weights.factors:
+            factors = DoubleSparseLegacy(m, n, RANK, *weights.factors[name])
+            parts.append((name, SparsifiedLinear.from_legacy(factors, "cpu", given.get(f"{name}.bias"))))
+        else:
+            parts.append((name, DenseLinear.from_weight(given[f"{name}.weight"], given.get(f"{name}.bias"))))
+    parts += [(name, RMSNorm(given[f"{name}.weight"], model.norm_eps)) for name in model.norms()]
+    parts += [(name.removesuffix(".sinks"), Settings(sinks=given[name])) for name in model.sink_names()]
+    decoder, head = assemble(model, tensors_of(parts))
+    return head(hidden := decoder(ids, Batch(positions))), decoder.logits(head, hidden)
 
-    def low_rank(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+
+def _give_weights(stock: Any, model: Architecture, weights: Weights, blocks: list[int]) -> None:
+    """To those blocks, and to the rest. In float64, which no setting of autocast or of matmul's precision touches."""
+
+    def low_rank(a: Tensor, b: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         return lambda x: nn.functional.linear(x @ b.T, a, bias)
 
-    wide = {name: [x.double() for x in tensors] for name, tensors in weights.items()}
-    for name, module in stock.named_modules():
-        if tensors := wide.get(re.sub(r"\.\d+\.", ".0.", name)):
-            if len(tensors) > 1:
-                module.forward = low_rank(*tensors)
-            else:
-                module.weight = nn.Parameter(tensors[0], requires_grad=False)
+    def places(name: str) -> set[str]:
+        return {name.replace(".layers.0.", f".layers.{index}.") for index in blocks}
+
+    wide = {name: x.double() for name, x in as_held(weights.tensors, model).items()}
+    wide |= {f"{name}.weight": wide[f"{name}.weight"] - model.norm_offset for name in model.norms()}
+    for name, (a, b) in weights.factors.items():
+        forward = low_rank(a.double(), b.double(), wide.pop(f"{name}.bias", None))
+        for place in places(name):
+            stock.get_submodule(place).forward = forward
+    for name, x in wide.items():
+        for parent, _, own in (place.rpartition(".") for place in places(name)):
+            setattr(stock.get_submodule(parent), own, nn.Parameter(x, requires_grad=False))
 
 
 def _stock_logits(stock: Any, ids: Tensor, positions: Tensor) -> list[Tensor]:
-    """Each block's, as if it were the only one; and then the model's own, which must be the last block's."""
+    """The head's for each block, as if it were the only one; and then the model's own, which follow the last block."""
     inputs: list[Tensor] = []
     outputs: list[Tensor] = []
 
@@ -144,21 +198,20 @@ def _positions(model: Architecture, count: int) -> Tensor:
 @torch.no_grad()
 def check_against_stock(model: Architecture, stock_config: Any) -> None:
     """`model` is ours, and `stock_config` what it was made from."""
-    if getattr(stock_config, "sliding_window", None) and not any(x.window for x in model.blocks):
-        (stock_config := copy.deepcopy(stock_config)).sliding_window = 2  # if stock does use it, a few tokens show that
+    if getattr(stock_config, "sliding_window", None):
+        (stock_config := copy.deepcopy(stock_config)).sliding_window = WINDOW
     stock = stock_skeleton(stock_config)
     _check_shapes(model, stock)
     _share_frequencies(model, stock)
-    one_block = replace(model, blocks=model.blocks[:1], vocabulary=TOKENS, tied=False)  # within a window, all are alike
-    weights, ids = (
-        _seeded_weights(one_block),
-        torch.arange(min(TOKENS, *(x.window or TOKENS for x in model.blocks)))[None],
-    )
-    positions = _positions(model, ids.shape[1])
-    ours = _our_logits(one_block, weights, ids, positions)
-    _give_weights(stock, weights)
-    for index, theirs in enumerate(_stock_logits(stock, ids, positions)):
-        error = float((ours - theirs).norm() / theirs.norm())
-        if not error <= TOLERANCE:
+    ids, positions, ours = torch.arange(TOKENS)[None], _positions(model, TOKENS), {}
+    for index, block in enumerate(model.blocks):
+        if index not in ours:
+            weights = _seeded_weights(alone := _one_block(model, block))
+            _give_weights(stock, alone, weights, alike := [i for i, other in enumerate(model.blocks) if other == block])
+            ours |= dict.fromkeys(alike, _our_logits(alone, weights, ids, positions))
+    expected = [*(ours[index][0] for index in range(len(ours))), ours[len(ours) - 1][1]]
+    for index, (own, theirs) in enumerate(zip(expected, _stock_logits(stock, ids, positions), strict=True)):
+        errors = (own - theirs)[0].norm(dim=1).sort().values[: TOKENS - CLOSE_CALLS * bool(model.stacks)]
+        if not (error := float(errors.norm() / theirs.norm())) <= TOLERANCE:
             part = f"block {index}" if index < len(model.blocks) else "the head"
             raise _unlike_stock(f"on seeded input, {part} differs from stock transformers' by {error:.0%}")

@@ -2,7 +2,7 @@
 
 import argparse
 
-from samebits.scripts.cli import OK, option, overwrite_option, revision_option
+from samebits.scripts.cli import OK, option, overwrite_option, positive, revision_option
 from samebits.scripts.progress import layer_progress
 from samebits.scripts.summary import layers_option, print_summary
 
@@ -10,6 +10,8 @@ from samebits.scripts.summary import layers_option, print_summary
 def base_model_option(parser: argparse.ArgumentParser) -> None:
     option(parser, "base_model", required=True, metavar="MODEL", help="a hub name, a folder or a GGUF file")
     revision_option(parser)
+    what = "the context for which longrope's factors are fixed, as in Phi-3 (default: the short one)"
+    option(parser, "max_context", type=positive, metavar="N", help=what)
 
 
 def bits_option(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
             args.output,
             adapter=args.adapter,
             bits=args.bits,
+            max_context=args.max_context,
             tensor_type=args.tensor_type,
             save_per_layer=args.save_per_layer,
             torch_pt_path=args.torch_pt_path,

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.library import custom_op
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..arithmetic import PLAIN, Scoring
 from ..batch import Batch
 from ..formats import FORMATS, Packed
 from ..formats.packed import check_ids
@@ -55,30 +56,60 @@ def _rotary(positions: Tensor, frequencies: Tensor, amplitude: Tensor) -> Tensor
     return ops(positions).rotary(positions, frequencies, amplitude).contiguous()
 
 
+@custom_op("samebits::indexed", mutates_args=())
+def _indexed(
+    x: Tensor,
+    routes: Tensor,
+    bias: Tensor | None,
+    experts: int,
+    rows: int,
+    columns: int,
+    tag: int,
+    names: str,
+    tensors: list[Tensor],
+) -> Tensor:
+    return ops(x).indexed(x, routes, _matrix(columns, tag, names, tensors), bias, experts).contiguous()
+
+
 @custom_op("samebits::attend", mutates_args=())
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, starts: Tensor | None, head_dim: int) -> Tensor:
-    return ops(q).attend(q, k, v, Batch(None, mask, starts=starts), 0, head_dim).contiguous()
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    starts: Tensor | None,
+    head_dim: int,
+    window: int | None,
+    cap: Tensor | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    batch, scoring = Batch(None, mask, starts=starts), Scoring(window, cap, sinks)
+    return ops(q).attend(q, k, v, batch, 0, head_dim, scoring).contiguous()
 
 
 @not_compiled
-def _attend_cached(q: Tensor, k: Tensor, v: Tensor, batch: Batch, layer: int, head_dim: int) -> Tensor:
-    return ops(q).attend(q, k, v, batch, layer, head_dim)
+def _attend_cached(q: Tensor, *others: Any) -> Tensor:
+    return ops(q).attend(q, *others)
 
 
-@custom_op("samebits::elementwise", mutates_args=())
-def _elementwise(name: str, x: Tensor, others: list[Tensor]) -> Tensor:
-    return getattr(ops(x), name)(x, *others).contiguous()
+@custom_op("samebits::per_token", mutates_args=())
+def _per_token(name: str, width: int, x: Tensor, others: list[Tensor], sizes: list[int]) -> Tensor:
+    return getattr(ops(x), name)(x, *others, *sizes).contiguous()
 
 
 _embed.register_fake(lambda ids, rows, columns, *_: ids.new_empty(*ids.shape, columns, dtype=torch.float32))
 _linear.register_fake(lambda x, bias, rows, *_: x.new_empty(*x.shape[:-1], rows))
 _rotary.register_fake(lambda positions, speeds, _: speeds.new_empty(*positions.shape, 2 * speeds.shape[0]))
 _attend.register_fake(lambda q, *_: q.new_empty(q.shape))
-_elementwise.register_fake(lambda _, x, others: x.new_empty(x.shape))
+_indexed.register_fake(
+    lambda x, routes, bias, experts, rows, *_: x.new_empty(*x.shape[:-1], routes.shape[-1] // 2 * (rows // experts))
+)
+_per_token.register_fake(lambda name, width, x, *_: x.new_empty(*x.shape[:-1], width))
 
 
 def _by_name(name: str) -> Any:
-    return lambda self, x, *others: _elementwise(name, x, list(others))
+    """An operation that keeps its input's shape."""
+    return lambda self, x, *others: _per_token(name, x.shape[-1], x, [y for y in others if y is not None], [])
 
 
 class Opaque:
@@ -91,12 +122,29 @@ class Opaque:
     def rotary(self, positions: Tensor, frequencies: Tensor, amplitude: Tensor) -> Tensor:
         return _rotary(positions, frequencies, amplitude)
 
-    rms_norm, head_norm, rotate, gate, add = map(_by_name, ("rms_norm", "head_norm", "rotate", "gate", "add"))
+    rms_norm, head_norm, gate, add, scale, cap = map(_by_name, ("rms_norm", "head_norm", "gate", "add", "scale", "cap"))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, layer: int, head_dim: int) -> Tensor:
+    def rotate(self, x: Tensor, cos_sin: Tensor, head_dim: int | None = None) -> Tensor:
+        return _per_token("rotate", x.shape[-1], x, [cos_sin], [] if head_dim is None else [head_dim])
+
+    def columns(self, x: Tensor, first: int, count: int) -> Tensor:
+        return _per_token("columns", count, x, [], [first, count])
+
+    def route(self, logits: Tensor, chosen: int, among: int) -> Tensor:
+        return _per_token("route", 2 * chosen, logits, [], [chosen, among])
+
+    def indexed(self, x: Tensor, routes: Tensor, matrix: Packed, bias: Tensor | None, experts: int) -> Tensor:
+        return _indexed(x, routes, bias, experts, *_flattened(matrix))
+
+    def mix(self, y: Tensor, routes: Tensor) -> Tensor:
+        return _per_token("mix", y.shape[-1] // (routes.shape[-1] // 2), y, [routes], [])
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, layer: int, head_dim: int, scoring: Scoring = PLAIN
+    ) -> Tensor:
         if batch.slots is not None:
-            return _attend_cached(q, k, v, batch, layer, head_dim)
-        return _attend(q, k, v, batch.mask, batch.starts, head_dim)
+            return _attend_cached(q, k, v, batch, layer, head_dim, scoring)
+        return _attend(q, k, v, batch.mask, batch.starts, head_dim, scoring.window, scoring.cap, scoring.sinks)
 
 
 OPAQUE = Opaque()

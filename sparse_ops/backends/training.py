@@ -4,11 +4,13 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import formats
+from ..arithmetic import PLAIN, Scoring, visible_keys
 from ..batch import Batch
 from ..errors import BadInput
 from ..formats.packed import Packed
@@ -18,6 +20,8 @@ from ..general import operations as exact
 from ..general.randomness import dropout
 from . import ops
 from .reference import Reference
+
+NO_EXPERTS = "a mixture of experts cannot be fine-tuned; fine-tune the base model, and compress it again"
 
 
 @dataclass(frozen=True)
@@ -96,23 +100,48 @@ class Training:
     def rotary(self, positions: Tensor, frequencies: Tensor, amplitude: Tensor) -> Tensor:
         return Reference().rotary(positions, frequencies, amplitude).to(self.device)
 
-    def rotate(self, x: Tracked, cos_sin: Tensor) -> Tracked:
-        halves = x.x.unflatten(-1, (-1, cos_sin.shape[-1])).chunk(2, -1)
-        return Tracked(torch.cat(layers.rotate(*halves, *cos_sin.unsqueeze(-2).chunk(2, -1)), -1).flatten(-2))
+    def rotate(self, x: Tracked, cos_sin: Tensor, head_dim: int | None = None) -> Tracked:
+        turned = cos_sin.shape[-1]
+        heads = x.x.unflatten(-1, (-1, head_dim or turned))
+        halves = layers.rotate(*heads[..., :turned].chunk(2, -1), *cos_sin.unsqueeze(-2).chunk(2, -1))
+        return Tracked(torch.cat([*halves, *[heads[..., turned:]] * (heads.shape[-1] > turned)], -1).flatten(-2))
 
-    def gate(self, x: Tracked, up: Tracked) -> Tracked:
-        return Tracked(exact.apply(x.x, functions.silu) * up.x)
+    def gate(self, x: Tracked, up: Tracked, curve: Tensor | None = None) -> Tracked:
+        if curve is None:
+            return Tracked(exact.apply(x.x, functions.silu) * up.x)
+        slope, cubic, limit, shift = curve.tolist()
+        cut = x.x.clamp(max=limit)
+        chance = exact.apply((cut * cut * cubic + slope) * cut, functions.sigmoid)
+        return Tracked(cut * chance * (up.x.clamp(-limit, limit) + shift))
 
     def add(self, a: Tracked, b: Tracked) -> Tracked:
         return Tracked(a.x + b.x)
 
-    def attend(self, q: Tracked, k: Tracked, v: Tracked, batch: Batch, layer: int, head_dim: int) -> Tracked:
+    def scale(self, x: Tracked, factor: Tensor) -> Tracked:
+        return Tracked(x.x * float(factor))
+
+    def cap(self, x: Tracked, limit: Tensor) -> Tracked:
+        return Tracked(exact.apply(x.x * (1 / float(limit)), functions.tanh) * float(limit))
+
+    def columns(self, x: Tracked, first: int, count: int) -> Tracked:
+        return Tracked(x.x[..., first : first + count])
+
+    def _refuse(self, *_: Any) -> Tracked:
+        raise BadInput(NO_EXPERTS)
+
+    route = indexed = mix = _refuse
+
+    def attend(
+        self, q: Tracked, k: Tracked, v: Tracked, batch: Batch, layer: int, head_dim: int, scoring: Scoring = PLAIN
+    ) -> Tracked:
         if (batch.mask, batch.slots, batch.starts) != (None, None, None):
             raise BadInput("a model is trained on whole rows, with no padding or cache")
+        if scoring.sinks is not None:  # which only such models have
+            raise BadInput(NO_EXPERTS)
         queries, keys, values = (x.x.unflatten(2, (-1, head_dim)).transpose(1, 2) for x in (q, k, v))
-        places = torch.arange(keys.shape[2], device=self.device)
-        hidden = places > places[-queries.shape[2] :, None]
+        visible = visible_keys(keys.new_ones(keys.shape[2], dtype=torch.bool), queries.shape[2], scoring.window)
         scores = layers.grouped_matmul(queries * (1 / math.sqrt(head_dim)), keys.mT)
-        chances = layers.masked_softmax(scores.masked_fill(hidden, -math.inf))
+        scores = scores if scoring.cap is None else self.cap(Tracked(scores), scoring.cap).x
+        chances = layers.masked_softmax(scores.masked_fill(~visible, -math.inf))
         chances = dropout(chances, self._dropout, seed=next(self._seeds))
         return Tracked(layers.grouped_matmul(chances, values).transpose(1, 2).flatten(2))

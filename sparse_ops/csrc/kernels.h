@@ -17,7 +17,7 @@ constexpr Index STRETCH = 512;   // columns whose sum fits int32
 constexpr Index WORD = 64;       // columns to a mask word; rows of masks and activations are padded to it
 constexpr Index GROUP = 16;      // columns that share an 8-bit matrix's multiplier
 constexpr Index PAGE = 32;       // slots of the cache that are stored, and given to a sequence, together
-constexpr Index MAX_HEAD_DIM = 256;
+constexpr Index MAX_HEAD_DIM = 256, MAX_EXPERTS = 1024;
 constexpr Index QUERY_TILE = 4;  // query rows that share one pass over the cache
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
@@ -118,8 +118,11 @@ struct Queries {
     Index count;
     const float* q[QUERY_TILE];
     float* y[QUERY_TILE];
-    Index end[QUERY_TILE];  // a query sees the keys before this one; ascending
-    const int32_t* mask;    // non-zero for real tokens; padded to PAGE
+    Index end[QUERY_TILE];      // a query sees the keys before this one; ascending
+    int32_t after[QUERY_TILE];  // and whose rank is above this
+    const int32_t* ranks;       // real tokens count from 1, and padding has 0 or less; padded to PAGE
+    float sinks[QUERY_TILE];    // -infinity for none
+    const float* cap;           // may be null
 };
 
 struct Kernels {
@@ -147,9 +150,13 @@ struct Kernels {
     void (*attend)(const Head&, const Queries&, void* scratch);
 
     void (*rms_norm)(const float* x, Index n, const float* weight, float eps, float* y);
-    void (*rotate)(const float* x, Index n, const float* cos_sin, Index head_dim, float* y);
-    void (*gate)(const float* x, const float* up, Index n, float* y);
+    void (*rotate)(const float* x, Index n, const float* cos_sin, Index turned, Index head_dim, float* y);
+    void (*gate)(const float* x, const float* up, Index n, const float* curve, float* y);  // which may be null
     void (*add)(const float* a, const float* b, Index n, float* y);
+    void (*scale)(const float* x, Index n, float factor, float* y);
+    void (*cap)(const float* x, Index n, float limit, float* y);
+    void (*route)(const float* logits, Index experts, Index chosen, Index among, float* routes);
+    void (*mix)(const float* x, Index n, const float* shares, Index chosen, float* y);  // n is y's
 
     general::Kernels general;
 };

@@ -23,11 +23,11 @@ template <class T> struct Table {
 PyObject* run_program(PyObject*, PyObject* args) {
     const char* isa;
     int threads, used = 0;
-    long long tokens, sequences, keys, capacity;
+    long long tokens, sequences, keys, held, capacity;
     Table<Instruction> code;
     Table<Buffer> buffers;
-    if (!PyArg_ParseTuple(args, "siy*y*(LLLL)", &isa, &threads, &code.view, &buffers.view, &tokens, &sequences, &keys,
-                          &capacity))
+    if (!PyArg_ParseTuple(args, "siy*y*(LLLLL)", &isa, &threads, &code.view, &buffers.view, &tokens, &sequences, &keys,
+                          &held, &capacity))
         return nullptr;
     if (!code.is_whole() || !buffers.is_whole())
         return PyErr_Format(PyExc_ValueError, "native core: bad instruction or buffer table");
@@ -37,7 +37,7 @@ PyObject* run_program(PyObject*, PyObject* args) {
     Py_BEGIN_ALLOW_THREADS
     try {
         used = run(isa, threads, code.rows(), code.count(), buffers.rows(), buffers.count(),
-                   {tokens, sequences, keys, capacity});
+                   {tokens, sequences, keys, held, capacity});
     } catch (const std::invalid_argument& e) {
         error = PyExc_ValueError, message = e.what();
     } catch (const std::exception& e) {

@@ -29,11 +29,21 @@ const Kernels& find_kernels(const char* isa) {
 void elementwise(const Step& s, const Worker& w) {
     w.team.share_items(w.shape.tokens, [&](Index t) {
         const Index n = s.width, at = t * n;
-        if (s.op == RMS_NORM)
-            for (Index i = at; i < at + n; i += s.head_dim)
-                w.kernels.rms_norm(s.x + i, s.head_dim, s.other, s.constant, s.y + i);
-        else if (s.op == ROTATE) w.kernels.rotate(s.x + at, n, s.other + t * s.head_dim, s.head_dim, s.y + at);
-        else (s.op == GATE ? w.kernels.gate : w.kernels.add)(s.x + at, s.other + at, n, s.y + at);
+        const Kernels& k = w.kernels;
+        const float* x = s.x + at;
+        switch (s.op) {
+        case RMS_NORM:
+            for (Index i = 0; i < n; i += s.head_dim) k.rms_norm(x + i, s.head_dim, s.other, s.constant, s.y + at + i);
+            return;
+        case ROTATE: return k.rotate(x, n, s.other + t * s.count, s.count, s.head_dim, s.y + at);
+        case GATE: return k.gate(x, s.other + at, n, s.curve, s.y + at);
+        case SCALE: return k.scale(x, n, s.constant, s.y + at);
+        case CAP: return k.cap(x, n, s.constant, s.y + at);
+        case COLUMNS: return void(std::copy_n(x + s.first, s.count, s.y + t * s.count));
+        case ROUTE: return k.route(x, n, s.chosen, s.among, s.y + t * 2 * s.chosen);
+        case MIX: return k.mix(x, n / s.chosen, s.routes + (2 * t + 1) * s.chosen, s.chosen, s.y + at / s.chosen);
+        default: return k.add(x, s.other + at, n, s.y + at);
+        }
     });
 }
 
@@ -41,7 +51,8 @@ void execute(const Step& s, const Worker& w) {
     if (s.starts_stage) s.op == LINEAR ? wait_for_linear(s, w) : w.team.wait();
     switch (s.op) {
     case EMBED: return embed(s, w);
-    case LINEAR: return s.matrix.byte_rule() ? byte_linear(s, w) : linear(s, w);
+    case LINEAR: return linear(s, w);
+    case INDEXED: return indexed(s, w);
     case MEASURE: return measure(s, w);
     case ROTARY: return rotary(s, w);
     case STORE: return store_keys(s, w);
@@ -86,27 +97,27 @@ int run(const char* isa, int threads, const Instruction* code, Index instruction
     std::vector<Step>& steps = kept_steps;
     steps.clear();
     Scratch most;
-    int used = 0;
     for (Index i = 0; i < instructions; i++) {
         Step s = check({code[i], buffers, buffer_count}, shape);
         Scratch needs;
         if (s.op == LINEAR) {
-            const Matrix& m = s.matrix;
-            needs = (m.byte_rule() ? plan_byte_linear : plan_linear)(s, i ? &steps.back() : nullptr, kernels, shape.tokens);
-            const int kind =
-                m.byte_rule() ? BYTE_ROWS : m.format == GROUPED ? GROUPED_ROWS : m.sparse() ? SPARSE_ROWS : DENSE_ROWS;
-            used |= kind << (s.layout != Layout::ROWS);
+            needs = plan_linear(s, i ? &steps.back() : nullptr, kernels, shape.tokens);
+        } else if (s.op == INDEXED) {
+            needs = plan_indexed(s, kernels, shape.tokens);
         } else if (s.op == ATTEND) {
-            const Index keys = round_up(shape.keys, PAGE);
+            const Index keys = round_up(shape.held, PAGE);
             needs.own = attend_scratch(keys) + keys * sizeof(int32_t);
         }
         most = {std::max(most.own, needs.own), std::max(most.shared, needs.shared)};
         steps.push_back(s);
     }
+    std::atomic<int> all_used{0};
     with_team(threads, most, [&](Team& team, char* own, char* shared) {
-        for (const Step& step : steps) execute(step, {kernels, shape, team, own, shared});
+        int used = 0;
+        for (const Step& step : steps) execute(step, {kernels, shape, team, own, shared, used});
+        all_used |= used;
     });
-    return used;
+    return all_used;
 }
 
 }  // namespace samebits

@@ -9,7 +9,7 @@
 namespace samebits {
 
 enum Op : int64_t {
-    EMBED, LINEAR, RMS_NORM, ROTARY, ROTATE, STORE, ATTEND, GATE, ADD, MEASURE,
+    EMBED, LINEAR, RMS_NORM, ROTARY, ROTATE, STORE, ATTEND, GATE, ADD, SCALE, CAP, COLUMNS, ROUTE, INDEXED, MIX, MEASURE,
     PRODUCT, TOTAL, EVALUATE,  // the general arithmetic's, each of which is a whole program
 };
 
@@ -17,7 +17,7 @@ struct Instruction {
     int64_t op;
     int64_t starts_stage;  // the instructions of a stage do not depend on each other
     int64_t sizes[10];
-    int64_t operands[9];  // buffer numbers, or -1 for none
+    int64_t operands[10];  // buffer numbers, or -1 for none
 };
 
 struct Buffer {
@@ -27,7 +27,8 @@ struct Buffer {
 
 struct Shape {
     int64_t tokens, sequences;
-    int64_t keys;      // at least each sequence's length; it is the width of the mask and of the table of pages
+    int64_t keys;      // at least each sequence's length; it is the width of the mask
+    int64_t held;      // at least the tokens whose pages a row of the table lists
     int64_t capacity;  // slots in the cache
 };
 

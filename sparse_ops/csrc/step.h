@@ -8,12 +8,13 @@
 
 namespace samebits {
 
-// A row of `Slots.table` in cache.py. The sequence's pages follow it.
+// A row of `Slots.table` in slots.py. The sequence's pages follow it.
 struct Sequence {
     int64_t first, count;  // its tokens in the step
-    int64_t length;        // with them
+    int64_t length;        // with them, from its first page here
+    int64_t skipped;       // tokens before that
 
-    const int64_t* pages() const { return &length + 1; }
+    const int64_t* pages() const { return &skipped + 1; }
 };
 
 struct Step {
@@ -23,13 +24,20 @@ struct Step {
     const float *x, *other;
     float* y;
     const int64_t* ids;  // tokens or positions
-    float constant;      // epsilon or amplitude
+    float constant;      // epsilon, amplitude, factor or limit
+    Index first, count;  // of the columns that are copied or turned
+    const float* curve;
 
     Matrix matrix;
     Layout layout;
     bool input_is_ready;  // the previous step quantised the same x in the same way
 
+    Index experts, chosen, among;
+    const float* routes;
+
     Index heads, kv_heads, head_dim;
+    Index window;  // 0 for none
+    const float *cap, *sinks;
     int16_t* cache;  // this layer's [kv_heads][keys, values][capacity * padded head_dim]
     float* cache_scales;
     const int64_t *table, *mask;  // the mask is [sequences][keys], or null
@@ -49,6 +57,7 @@ struct Worker {
     const Shape& shape;
     Team& team;
     char *own, *shared;  // scratch
+    int& used;           // this thread's bits of `Used`
 };
 
 struct Scratch {
@@ -61,12 +70,15 @@ Step check(const Operands&, const Shape&);
 // Runs `body(team, own scratch, shared scratch)` on each thread.
 void with_team(int threads, Scratch, const std::function<void(Team&, char*, char*)>& body);
 
+// Each of these has a `byte_` twin for the byte rule, to which it passes on.
 Scratch plan_linear(Step&, const Step* previous, const Kernels&, Index tokens);
+void linear(const Step&, const Worker&);
 Scratch plan_byte_linear(Step&, const Step* previous, const Kernels&, Index tokens);
 void share_rows(const Step&, const Worker&, const std::function<void(Index first, Index last)>& product);
 void wait_for_linear(const Step&, const Worker&);
-void linear(const Step&, const Worker&);
 void byte_linear(const Step&, const Worker&);
+Scratch plan_indexed(const Step&, const Kernels&, Index tokens);
+void indexed(const Step&, const Worker&);
 void embed(const Step&, const Worker&);
 void measure(const Step&, const Worker&);
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ..cache import PAGE, CachedSequence, KVCache
+from ..cache import CachedSequence, KVCache
+from ..paging import PAGE
 from ..parallel.ranks import Orders
 from .model import Feeds, Model
 
@@ -20,7 +21,7 @@ class Leader(Model):
         self, cache: KVCache, feeds: Feeds, rows: Sequence[int], states: list[Tensor] | None = None
     ) -> Sequence[Tensor]:
         cache.reserve({sequence: len(ids) for sequence, ids in feeds.items()}, self.layers)
-        places = [(sequence.length, sequence.pages, ids) for sequence, ids in feeds.items()]
+        places = [(sequence.length, sequence.pages, sequence.dropped, ids) for sequence, ids in feeds.items()]
         self.orders.pass_on((cache.capacity // PAGE, places, rows))
         return super().step(cache, feeds, rows, states)
 
@@ -34,4 +35,5 @@ class Leader(Model):
             pages, places, rows = order
             cache = cache or self.new_cache(pages)
             cache.grow_to(pages)
-            super().step(cache, {CachedSequence(n, own, self.layers, cache): ids for n, own, ids in places}, rows)
+            feeds = {CachedSequence(n, own, self.layers, cache, dropped): ids for n, own, dropped, ids in places}
+            super().step(cache, feeds, rows)

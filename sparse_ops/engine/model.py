@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .. import arithmetic
 from ..batch import Batch
 from ..cache import CachedSequence, KVCache
 from ..model.architecture import Architecture
@@ -36,13 +35,13 @@ class Model:
     def layers(self) -> tuple[int, ...]:
         return cache_layers(self.decoder, len(self.architecture.blocks))
 
-    @cached_property
+    @property
     def context_limit(self) -> int:
-        return min([arithmetic.MAX_KEYS, *(block.window for block in self.architecture.blocks if block.window)])
+        return self.architecture.context_limit
 
     def new_cache(self, pages: int = 0) -> KVCache:
         layout = self.architecture
-        return KVCache(len(layout.blocks), layout.kv_heads, layout.head_dim, self.device, pages)
+        return KVCache(layout.windows, layout.kv_heads, layout.head_dim, self.device, pages)
 
     def step(
         self, cache: KVCache, feeds: Feeds, rows: Sequence[int], states: list[Tensor] | None = None

@@ -1,13 +1,14 @@
 """Continuous batching: each step decodes every running job, and prefills a little of the new ones."""
 
 import time
+from bisect import bisect_right
 from collections import deque
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..cache import PAGE, pages_for
 from ..errors import BadInput
+from ..paging import PAGE
 from .job import Job
 from .model import Model
 from .pool import Pool, Track
@@ -32,11 +33,6 @@ class Counts:
     preemptions: int = 0
 
 
-def _pages(job: Job) -> int:
-    """The most that it holds after its next step. Those that it shares count too."""
-    return pages_for(min(len(job.tokens) + MOST, job.longest))
-
-
 class Scheduler:
     """Any thread may `submit`, but only one at a time may do anything else.
 
@@ -53,19 +49,27 @@ class Scheduler:
         prompt_lookup: bool = True,
     ) -> None:
         models = [model] if draft is None else [model, draft]
-        self.page_bytes = sum(x.new_cache().page_bytes for x in models)
-        if (budget := (MEMORY if memory is None else memory) // self.page_bytes) < 1:
-            raise BadInput(
-                f"the cache's memory is {memory} bytes, but one page of {PAGE} tokens takes {self.page_bytes}"
-            )
+        caches = [x.new_cache() for x in models]
+        self.page_bytes, self._pagings = sum(x.page_bytes for x in caches), [x.paging for x in caches]
+        if (budget := (MEMORY if memory is None else memory) // self.page_bytes) < self._most_pages(PAGE):
+            least = self._most_pages(PAGE) * self.page_bytes
+            raise BadInput(f"the cache's memory is {memory} bytes, but one page of {PAGE} tokens takes {least}")
         if batch < 1:
             raise BadInput(f"the batch is {batch}; it must be 1 or more")
         self._pools = [Pool(x, budget, memory is not None, prefix_cache) for x in models]
         self.pool, self.batch, self.counts = self._pools[0], batch, Counts()
-        self.context_limit = min(model.context_limit, model.context_limit if memory is None else budget * PAGE)
+        fitting = bisect_right(range(1, model.context_limit + 1), budget, key=self._most_pages)
+        self.context_limit = model.context_limit if memory is None else fitting
         self.speculator = Speculator(model.architecture.vocabulary, self._pools[1] if draft else None, prompt_lookup)
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, Track] = {}  # the oldest first
+
+    def _most_pages(self, length: int) -> int:
+        return max(paging.most_pages(length, PREFILL_TOKENS) for paging in self._pagings)
+
+    def _pages(self, job: Job) -> int:
+        """The most that it holds after its next step. Those that it shares count too."""
+        return self._most_pages(min(len(job.tokens) + MOST, job.longest))
 
     @property
     def is_busy(self) -> bool:
@@ -102,18 +106,21 @@ class Scheduler:
         """When pages run short, the youngest job waits again. Later it computes anew what the cache has dropped."""
         for job in [job for job in (*self.running, *self.waiting.copy()) if job.cancelled]:
             self._close(job)
-        held = sum(map(_pages, self.running))
+        held = sum(map(self._pages, self.running))
         while held > self.pool.budget and len(self.running) > 1:
             self._stop(job := next(reversed(self.running)))
             self.waiting.appendleft(job)
-            held -= _pages(job)
+            held -= self._pages(job)
             self.counts.preemptions += 1
         while self.waiting and len(self.running) < self.batch:
             # A page to spare for each, so that none is turned out again at once.
-            if self.running and held + _pages(self.waiting[0]) + len(self.running) > self.pool.budget:
+            if (
+                self.running
+                and held + self._pages(self.waiting[0]) + len(self.running) * self._most_pages(1) > self.pool.budget
+            ):
                 break
-            self.running[self.waiting[0]] = self.pool.track(self.waiting[0].owner)
-            held += _pages(self.waiting.popleft())
+            self.running[self.waiting[0]] = self.pool.track(self.waiting[0].owner, self.waiting[0].prompt_length)
+            held += self._pages(self.waiting.popleft())
         for pool in self._pools:
             pool.budget = max(pool.budget, held)  # only for a lone job, and only where no memory was given
 

@@ -17,11 +17,12 @@ from torch import Tensor
 
 from .job import Job
 from .pool import Pool, Track
+from .stepper import PREFILL_TOKENS
 
 MOST = 11  # guesses for one job in one step
 MATCHES = (12, 8, 5, 3, 2)  # lengths of the text's end that are looked for earlier in it
 GRADES = 5  # of the draft's confidence
-CATCH_UP = 512  # tokens in one step of the draft
+CATCH_UP = PREFILL_TOKENS  # tokens in one step of the draft
 TRIALS = 0.015  # the share of the time that goes on trying a draft that has not paid
 WEIGHTS = 6  # to read a model's weights is taken to cost as much as to multiply so many tokens
 CAUTION = 1.25  # so that a guess that would only break even, as in a full batch, is not made
@@ -166,7 +167,9 @@ class Speculator:
         for_draft = []
         for job in jobs:
             if (notes := self._notes.get(job)) is None:
-                notes = self._notes[job] = _Notes(self.draft.track(job.owner) if self.draft else None)
+                notes = self._notes[job] = _Notes(
+                    self.draft.track(job.owner, job.prompt_length) if self.draft else None
+                )
             notes.start, notes.drafted = len(job.tokens), []
             notes.looked_up = self._look_up(job, notes) if self.looks_up else []
             if self.draft and self._room(job) and len(job.tokens) + MOST <= self.draft.model.context_limit:

@@ -1,5 +1,6 @@
 """Runs a decoder over new tokens: as a native program or a CUDA graph, or module by module if one is watched."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,23 +12,30 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from ..arithmetic import MAX_KEYS
 from ..backends import ops
 from ..backends.native import Native, Program
 from ..backends.opaque import not_compiled
 from ..batch import Batch, Value
-from ..cache import CachedSequence, KVCache, Slots
+from ..cache import CachedSequence, KVCache
 from ..errors import BadInput, about
-from ..model.decoder import MLP, Attention, Block, Decoder, HeadNorm
+from ..model.decoder import MLP, Attention, Block, Decoder, FusedMLP, HeadNorm
 from ..model.exact import Checked
+from ..model.experts import Experts, Mixture, Routing
 from ..model.matrix import Matrix
 from ..model.modules import DenseLinear, Embedding, RMSNorm, Rotary, SparsifiedLinear
+from ..model.settings import Cap, Scale
 from ..model.watched import Snapshot
+from ..paging import Paging
+from ..slots import Slots
 
 if TYPE_CHECKING:
     from ..backends.gpu.cuda_graphs import Graphs
 
-LEAVES = (SparsifiedLinear, DenseLinear, Matrix, Embedding, RMSNorm, HeadNorm, Rotary)
-RECORDABLE = {kind: kind.forward for kind in (nn.ModuleList, Block, Attention, MLP, *LEAVES)}
+LEAVES = (SparsifiedLinear, DenseLinear, Matrix, Embedding, RMSNorm, HeadNorm, Rotary, Scale, Cap, Routing)
+RECORDABLE = {
+    kind: kind.forward for kind in (nn.ModuleList, Block, Attention, MLP, FusedMLP, Mixture, Experts, *LEAVES)
+}
 PREFILL_TOKENS = 256  # at a time, so that activations stay in the processor's caches
 
 _trusted: ContextVar["Recording | None"] = ContextVar("samebits_trusted", default=None)  # see `Stepper.unchanged`
@@ -53,7 +61,7 @@ class Stack(NamedTuple):
         return run(tokens, batch, embedded, self.depth, states)
 
     def finish(self, hidden: Value) -> Value:
-        return hidden if self.head is None else self.head(hidden)
+        return hidden if self.head is None else self.decoder.logits(self.head, hidden)
 
     def whole(self, tokens: Value, batch: Batch, embedded: bool) -> Value:
         return self.finish(self.hidden(tokens, batch, embedded))
@@ -66,6 +74,15 @@ class Stack(NamedTuple):
 def cache_layers(decoder: Decoder, depth: int | None = None) -> tuple[int, ...]:
     blocks = islice(decoder.layers, depth)
     return tuple(x.index for block in blocks for x in block.modules() if isinstance(x, Attention))
+
+
+def _obstacle(module: nn.Module, is_root: bool) -> str | None:
+    """Why a program could not stand in for it."""
+    if "forward" in vars(module) or module._compiled_call_impl:
+        return "has had its forward replaced or compiled"
+    if isinstance(module, Decoder) if is_root else RECORDABLE.get(type(module)) is type(module).forward:
+        return None
+    return "has had its forward replaced" if type(module) in RECORDABLE else f"is a {type(module).__name__}"
 
 
 class Recording:
@@ -90,8 +107,11 @@ class Recording:
         self._hooks = [hooks for m in modules for hooks in (m._forward_hooks, m._forward_pre_hooks)]
         self._hooks += [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
         self._unhooked_at: int | None = None
-        known = isinstance(decoder, Decoder) and all(RECORDABLE.get(type(m)) is type(m).forward for m in modules[1:])
-        self._ours = known and not any("forward" in vars(m) or m._compiled_call_impl for m in modules)
+        obstacles = [(name, m, why) for name, m in named if (why := _obstacle(m, m is decoder))]
+        self._ours = not obstacles
+        # Another kind of matrix is split or streamed, which the user asked for.
+        for name, _, why in [x for x in obstacles if not isinstance(x[1], Matrix)][:1]:
+            warnings.warn(f"{name} {why}, so each step runs module by module, which is slower", stacklevel=2)
 
     def _code_marks(self) -> list[Any]:
         """A module has one more attribute once its `forward` is patched."""
@@ -113,10 +133,10 @@ class Recording:
             self._made[key] = cache_layers(self.decoder, stack.depth)
         return self._made[key]
 
-    def program(self, stack: Stack, embedded: bool, with_head: bool) -> Program:
-        if (key := ("program", stack.depth, embedded, with_head)) not in self._made:
+    def program(self, stack: Stack, embedded: bool, with_head: bool, paging: Paging) -> Program:
+        if (key := ("program", stack.depth, embedded, with_head, paging)) not in self._made:
             forward = partial(stack.whole if with_head else stack.hidden, embedded=embedded)
-            self._made[key] = Program(forward, self.embedding.embedding_dim)
+            self._made[key] = Program(forward, self.embedding.embedding_dim, paging)
         return self._made[key]
 
     def graphs(self, stack: Stack) -> "Graphs":
@@ -173,13 +193,18 @@ class Stepper:
         `tokens` are ids [rows, length] or embeddings [rows, length, width]. After an error, no sequence has grown.
         """
         recording = self._current(stack.decoder, stack.head)
-        slots = cache.reserve(counts, recording.layers(stack))
-        if states is None and recording.can_replay():
-            output = _replay(recording, stack, tokens, batch, slots, keep)
-        else:
-            output = stack.run(tokens, batch._replace(slots=slots), keep, states)
-        for sequence, count in counts.items():
-            sequence.length += count
+        replays = states is None and recording.can_replay()
+        slots = cache.reserve(counts, recording.layers(stack), batch.mask, PREFILL_TOKENS if replays else MAX_KEYS)
+        try:
+            if replays:
+                output = _replay(recording, stack, tokens, batch, slots, keep)
+            else:
+                output = stack.run(tokens, batch._replace(slots=slots), keep, states)
+        except BaseException:
+            for sequence in counts:  # a ring must not outlive its step
+                cache.truncate(sequence, sequence.length)
+            raise
+        cache.commit(counts, slots, PREFILL_TOKENS)
         return output
 
 
@@ -192,16 +217,24 @@ def _replay(
         x = (tokens if embedded else recording.embedding(tokens)).reshape(count, 1, -1)
         output = recording.graphs(stack)(backend, x, positions.reshape(count, 1), mask, slots)  # type: ignore[arg-type]
         return kept(output.view(rows, length, -1), keep)
+    paging, is_short = slots.cache.paging, count <= PREFILL_TOKENS or length == 1
     if not isinstance(backend, Native):
-        return stack.run(tokens, batch._replace(slots=slots), keep)
+        if is_short or not paging.window:
+            return stack.run(tokens, batch._replace(slots=slots), keep)
 
-    if not embedded:
-        recording.embedding.check(tokens)
-    if (count <= PREFILL_TOKENS or length == 1) and isinstance(keep, slice) and len(range(length)[keep]) == length:
-        return recording.program(stack, embedded, True)(backend, tokens, positions, mask, slots)
-    program, tokens, positions = recording.program(stack, embedded, False), tokens.flatten(0, 1), positions.flatten()
+        def run(tokens: Tensor, positions: Tensor, mask: Tensor | None, part: Slots) -> Tensor:
+            mask = None if mask is None else mask[:, : part.keys]
+            return stack.hidden(tokens[None], Batch(positions[None], mask, part), embedded)[0]
+    else:
+        if not embedded:
+            recording.embedding.check(tokens)
+        if is_short and isinstance(keep, slice) and len(range(length)[keep]) == length:
+            return recording.program(stack, embedded, True, paging)(backend, tokens, positions, mask, slots)
+        run = partial(recording.program(stack, embedded, False, paging), backend)  # type: ignore[assignment]
+
+    tokens, positions = tokens.flatten(0, 1), positions.flatten()
     parts = [
-        program(backend, tokens[some], positions[some], None if mask is None else mask[sequences], part)
+        run(tokens[some], positions[some], None if mask is None else mask[sequences], part)
         for some, sequences, part in slots.parts(PREFILL_TOKENS)
     ]
     return stack.finish(kept(torch.cat(parts).view(rows, length, -1), keep))

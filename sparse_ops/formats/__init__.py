@@ -34,9 +34,13 @@ def checked(columns: int, stored: Tensors) -> Packed:
     return format_of(stored).checked(columns, stored)
 
 
-def quantise(weight: Tensor, sparse: bool, bits: int = 16) -> Packed:
-    """Into the oldest format of that width, among those that need no calibration."""
+def plain_format(sparse: bool, bits: int) -> type[Packed]:
+    """The oldest format of that width, among those that need no calibration."""
     choices = {x.BITS: x for x in reversed(FORMATS.values()) if sparse == x.SPARSE and issubclass(x, Dense16)}
     if bits not in choices:
         raise BadInput(f"bits must be {' or '.join(map(str, sorted(choices)))}, not {bits}")
-    return choices[bits].quantise(weight)
+    return choices[bits]
+
+
+def quantise(weight: Tensor, sparse: bool, bits: int = 16) -> Packed:
+    return plain_format(sparse, bits).quantise(weight)

@@ -42,7 +42,7 @@ def _run(native: Native, op: Op, sizes: tuple[int, ...], tensors: Sequence[Tenso
     for x in tensors:
         size = x.nbytes if x.is_contiguous() else x.untyped_storage().nbytes() - 4 * int(x.storage_offset())
         buffers += x.data_ptr(), size
-    native.run(lone_instruction(op, sizes, 3), array("q", buffers), (0, 0, 0, 0))
+    native.run(lone_instruction(op, sizes, 3), array("q", buffers), (0, 0, 0, 0, 0))
 
 
 def _check(*tensors: Tensor) -> None:

@@ -68,6 +68,9 @@ class Matrix(Checked):
     def product(self, x: Value, bias: Tensor | None) -> Value:
         return ops(x).linear(x, self.packed, bias)
 
+    def indexed(self, x: Value, routes: Value, bias: Tensor | None, experts: int) -> Value:
+        return ops(x).indexed(x, routes, self.packed, bias, experts)
+
     def lookup(self, ids: Value) -> Value:
         return ops(ids).embed(ids, self.packed)
 

@@ -14,6 +14,7 @@ from ..factors import DoubleSparseLegacy, canonical_factors
 from ..formats.packed import check_finite, check_form, check_ids
 from .exact import Checked, Tensors
 from .matrix import Matrix
+from .settings import Scale
 from .watched import ReadOnly
 
 
@@ -47,6 +48,8 @@ def _activations(x: Value, width: int, device: torch.device) -> Value:
 class Weighted(Checked):
     """A layer whose `weight` is worked out from its matrices."""
 
+    experts = 1  # whose rows follow one another in each matrix
+
     def matrices(self) -> list[Matrix]:
         return [matrix for matrix in self._modules.values() if isinstance(matrix, Matrix)]
 
@@ -65,7 +68,8 @@ class Weighted(Checked):
 
     def to_dense(self) -> Tensor:
         """The m×n weight, in ordinary floating point."""
-        return reduce(torch.matmul, [matrix.to_dense() for matrix in reversed(self.matrices())])
+        each = [matrix.to_dense().unflatten(0, (self.experts, -1)) for matrix in reversed(self.matrices())]
+        return reduce(torch.matmul, each).flatten(0, 1)
 
     @property
     def weight(self) -> Tensor:
@@ -89,9 +93,10 @@ class Linear(Weighted):
 
     bias: Tensor | None
 
-    def __init__(self, bias: Tensor | None, **matrices: Matrix) -> None:
+    def __init__(self, bias: Tensor | None, experts: int, **matrices: Matrix) -> None:
         """The matrices in the order in which they are applied."""
         super().__init__()
+        self.experts = experts
         for name, matrix in matrices.items():
             self.add_module(name, matrix)
         if bias is None:
@@ -103,10 +108,17 @@ class Linear(Weighted):
 
     out_features, in_features = Weighted.m, Weighted.n
 
-    def forward(self, x: Value) -> Value:
+    def forward(self, x: Value, routes: Value | None = None) -> Value:
+        """With `routes`, each token gets the outputs of its chosen experts, side by side."""
         chain, bias = self.matrices(), self.bias
         if bias is not None:
             self.check_edits()
+        if routes is not None:
+            for matrix in chain:
+                x = matrix.indexed(x, routes, bias if matrix is chain[-1] else None, self.experts)
+            return x
+        if self.experts > 1:
+            raise BadInput(f"the layer holds {self.experts} experts, so it needs each token's routes too")
         x = _activations(x, chain[0].columns, chain[0].device)
         for matrix in chain[:-1]:
             x = matrix.product(x, None)
@@ -116,8 +128,8 @@ class Linear(Weighted):
 class DenseLinear(Linear):
     matrix: Matrix
 
-    def __init__(self, matrix: Matrix, bias: Tensor | None = None) -> None:
-        super().__init__(bias, matrix=matrix)
+    def __init__(self, matrix: Matrix, bias: Tensor | None = None, experts: int = 1) -> None:
+        super().__init__(bias, experts, matrix=matrix)
 
     @classmethod
     def from_weight(cls, weight: Tensor, bias: Tensor | None = None, bits: int = 16) -> Self:
@@ -130,10 +142,10 @@ class SparsifiedLinear(Linear):
     a: Matrix
     b: Matrix
 
-    def __init__(self, a: Matrix, b: Matrix, bias: Tensor | None = None) -> None:
-        if a.columns != b.rows:
+    def __init__(self, a: Matrix, b: Matrix, bias: Tensor | None = None, experts: int = 1) -> None:
+        if a.columns * experts != b.rows:
             raise BadInput(f"a has {a.columns} columns, but b has {b.rows} rows")
-        super().__init__(bias, b=b, a=a)
+        super().__init__(bias, experts, b=b, a=a)
 
     @classmethod
     def from_legacy(
@@ -149,15 +161,15 @@ class SparsifiedLinear(Linear):
     @property
     def k(self) -> int:
         """The inner size, without the indices whose column of a or row of b was empty."""
-        return self.b.rows
+        return self.a.columns
 
 
 class Embedding(Weighted):
-    def __init__(self, matrix: Matrix) -> None:
+    def __init__(self, matrix: Matrix, scale: Scale | None = None) -> None:
         if matrix.packed.order is not None:
             raise BadInput("an embedding's columns must be in their order")
         super().__init__()
-        self.matrix = matrix
+        self.matrix, self.scale = matrix, scale
         self.num_embeddings, self.embedding_dim = matrix.rows, matrix.columns
 
     def check(self, ids: Tensor) -> None:
@@ -166,7 +178,8 @@ class Embedding(Weighted):
     def forward(self, ids: Value) -> Value:
         if isinstance(ids, Tensor) and not torch.compiler.is_compiling():
             self.check(ids)
-        return self.matrix.lookup(ids)
+        rows = self.matrix.lookup(ids)
+        return rows if self.scale is None else self.scale(rows)
 
 
 class RMSNorm(Checked):

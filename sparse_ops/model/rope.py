@@ -48,14 +48,14 @@ def _yarn_amplitude(given: dict[str, Decimal]) -> Decimal:
 
 
 def make_rotary(parameters: dict[str, Any], head_dim: int, max_positions: int) -> Rotary:
-    """From a config's `rope_parameters`."""
+    """From a config's `rope_parameters`, for the columns of a head that turn."""
     kind = parameters.get("rope_type", "default")
     divisors = parameters.get("short_factor")
     is_fixed = divisors == parameters.get("long_factor") and "attention_factor" in parameters
-    if kind == "dynamic" or (kind == "longrope" and not is_fixed):
+    if kind == "dynamic" or (kind == "longrope" and not is_fixed):  # conversion fixes the latter
         raise BadInput(f"RoPE scaling '{kind}' is unsupported: it changes earlier positions as the text grows")
     if kind not in ("default", "linear", "llama3", "yarn", "longrope"):
-        raise BadInput(f"RoPE scaling '{kind}' is unsupported; default, linear, llama3 and yarn work")
+        raise BadInput(f"RoPE scaling '{kind}' is unsupported; default, linear, llama3, yarn and longrope work")
     given = {key: Decimal(value) for key, value in parameters.items() if isinstance(value, int | float)}
     if given.get("partial_rotary_factor", 1) != 1:
         raise BadInput("a partial_rotary_factor is unsupported")

@@ -61,6 +61,13 @@ class SplitMatrix(Matrix):
     def product(self, x: Value, bias: Tensor | None) -> Value:
         return self._side_by_side(super().product(x, None if bias is None else bias[self._own]))
 
+    def indexed(self, x: Value, routes: Value, bias: Tensor | None, experts: int) -> Value:
+        """One rank has each expert. The others add zeros to its bits."""
+        each, (numbers, shares) = self.rows // experts, routes.chunk(2, -1)
+        routes, held = torch.cat([numbers - self._own.start // each, shares], -1), self.packed.rows // each
+        own = super().indexed(x, routes, None if bias is None else bias[self._own], held)
+        return self.split.ranks.add_up(own.view(torch.int32)).view(torch.float32)
+
     def lookup(self, ids: Value) -> Value:
         """One rank has each row. The others add zeros to its bits."""
         ours = (ids >= self._own.start) & (ids < self._own.stop)

@@ -16,33 +16,39 @@ from ...convert.checkpoint.config import SamebitsConfig
 from ...convert.checkpoint.layout import architecture, family
 from ...convert.sources.base import HEAD, BaseModel
 from ...sparse_ops import BadInput, seeded
-from ...sparse_ops.model.architecture import Architecture
+from ...sparse_ops.model.architecture import ROTARY, STACKS, Architecture
 
 KINDS = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}  # llama.cpp's name for a family
+KINDS |= {"mixtral": "llama", "qwen3_moe": "qwen3moe"}
 
 
 def _renamer(config: SamebitsConfig) -> Callable[[str], str]:
-    import gguf
+    from ...convert.sources.gguf.names import file_names
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[KINDS[family(config)].upper()], config.num_hidden_layers)
-    return lambda name: str(names.get_name(name, (".weight", ".bias")))
+    return file_names(KINDS[family(config)], architecture(config))
 
 
 def _rope_divisors(model: Architecture) -> Tensor:
-    return (
-        model.rope["rope_theta"] ** (-torch.arange(0, model.head_dim, 2) / model.head_dim) / model.rotary().frequencies
-    )
+    plain = model.ropes[ROTARY]["rope_theta"] ** (-torch.arange(0, model.head_dim, 2) / model.head_dim)
+    return plain / model.rotaries()[f"model.{ROTARY}"].frequencies
 
 
 def check_writable(config: SamebitsConfig) -> None:
     model, kind = architecture(config), KINDS.get(family(config))
-    is_scaled = model.rope.get("rope_type", "default") != "default"
-    if kind is None or (is_scaled and (kind != "llama" or float(model.rotary().amplitude) != 1)):
+    is_scaled, rotary = (
+        model.ropes[ROTARY].get("rope_type", "default") != "default",
+        model.rotaries()[f"model.{ROTARY}"],
+    )
+    if kind is None or (is_scaled and (kind != "llama" or float(rotary.amplitude) != 1)):  # type: ignore[arg-type]
         raise BadInput("no GGUF file can be written for a model of this family and kind of RoPE")
+    if model.stacks and not all(block.experts and block.experts.renormalised for block in model.blocks):
+        raise BadInput("llama.cpp's mixtures have experts in every block, whose shares add up to 1")
 
 
-def _write(path: Path, config: SamebitsConfig, kind: str, tensor: Callable[[str, tuple[int, ...]], np.ndarray]) -> None:
-    """`tensor` gives matrices as `kind`, and vectors as float32."""
+def _write(
+    path: Path, config: SamebitsConfig, kind: str, tensor: Callable[[str, tuple[int, ...], bool], np.ndarray]
+) -> None:
+    """`tensor` gives float32 where it is told to, and else `kind`."""
     import gguf
 
     model, rename = architecture(config), _renamer(config)
@@ -56,16 +62,23 @@ def _write(path: Path, config: SamebitsConfig, kind: str, tensor: Callable[[str,
     writer.add_key_length(model.head_dim)
     writer.add_value_length(model.head_dim)
     writer.add_rope_dimension_count(model.head_dim)
-    writer.add_rope_freq_base(model.rope["rope_theta"])
+    writer.add_rope_freq_base(model.ropes[ROTARY]["rope_theta"])
     writer.add_layer_norm_rms_eps(model.norm_eps)
     writer.add_vocab_size(model.vocabulary)
     writer.add_tokenizer_model("none")
-    if KINDS[family(config)] == "llama" and model.rope.get("rope_type", "default") != "default":
+    if experts := model.blocks[0].experts:
+        writer.add_expert_count(experts.count)
+        writer.add_expert_used_count(experts.chosen)
+        writer.add_expert_feed_forward_length(model.blocks[0].projections[STACKS[2]].n)
+    if KINDS[family(config)] == "llama" and model.ropes[ROTARY].get("rope_type", "default") != "default":
         writer.add_tensor("rope_freqs.weight", _rope_divisors(model).numpy())
     for name, shape in model.tensor_shapes().items():
         if name != HEAD or not model.tied:
-            stored = gguf.GGMLQuantizationType[kind] if len(shape) == 2 else None
-            writer.add_tensor(rename(name), tensor(name, shape), raw_dtype=stored)
+            layer = name.removesuffix(".weight")
+            is_float = len(shape) == 1 or layer in model.routers
+            data, stored = tensor(name, shape, is_float), None if is_float else gguf.GGMLQuantizationType[kind]
+            data = data.reshape(model.experts_in(layer), -1, data.shape[1]) if layer in model.stacks else data
+            writer.add_tensor(rename(name), data, raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -77,23 +90,23 @@ def write_filler(path: Path, config: SamebitsConfig, kind: str) -> None:
     import gguf
 
     @cache
-    def filler(shape: tuple[int, ...]) -> np.ndarray:
-        if len(shape) == 1:
-            return np.ones(shape, np.float32)
+    def filler(shape: tuple[int, ...], floats: str | bool) -> np.ndarray:
+        if floats:  # each router has its own, so that they choose different experts
+            return np.ones(shape, np.float32) if len(shape) == 1 else seeded.uniform(shape, str(floats)).numpy()
         some = seeded.uniform((min(shape[0], 512), shape[1]), "gguf").numpy() * shape[1] ** -0.5
         rows = gguf.quants.quantize(some, gguf.GGMLQuantizationType[kind])
         return np.resize(rows, (shape[0], rows.shape[1]))
 
-    _write(path, config, kind, lambda _, shape: filler(shape))
+    _write(path, config, kind, lambda name, shape, is_float: filler(shape, is_float and name))
 
 
 def write_float16(path: Path, base: BaseModel) -> None:
-    def tensor(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    def tensor(name: str, shape: tuple[int, ...], is_float: bool) -> np.ndarray:
         x = base.weight(name, *shape)
         if KINDS[family(base.config)] == "llama" and (".q_proj." in name or ".k_proj." in name):
             halves = x.unflatten(0, (-1, 2, base.architecture.head_dim // 2))  # its RoPE pairs neighbours instead
             x = halves.transpose(1, 2).reshape(shape)
-        return x.to(torch.float16 if len(shape) == 2 else torch.float32).numpy()
+        return x.to(torch.float32 if is_float else torch.float16).numpy()
 
     _write(path, base.config, "F16", tensor)
 
@@ -109,8 +122,9 @@ def importance(model: FloatModel, ids: Tensor) -> dict[str, Tensor]:
             with watching(block, [f">{name}" for name in sums]) as seen:
                 stream[i] = model.run(block, x)
             for name, total in sums.items():
-                total += seen[f">{name}"].square().sum((0, 1))
-        found |= {rename(f"model.layers.{index}.{name}.weight"): x / ids.numel() for name, x in sums.items()}
+                total += seen[f">{name}"].square().flatten(0, -2).sum(0)
+        for name, x in ((f"model.layers.{index}.{name}", x) for name, x in sums.items()):
+            found[rename(f"{name}.weight")] = (x / ids.numel()).repeat(model.layout.experts_in(name))
     return found
 
 

@@ -83,7 +83,7 @@ def evaluate(
     check_subnormals()
     model = load_model(checkpoint, device)
     cut = text_windows(checkpoint, model.config, Path(text), context, windows)
-    base = None if base_model is None else open_source(base_model)
+    base = None if base_model is None else open_source(base_model).like(model.config)
     if base is not None:
         base.check_vocabulary(checkpoint, model.config.vocab_size)
     stock = None if base is None else stock_model(base)

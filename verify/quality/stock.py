@@ -6,7 +6,8 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from ...convert.sources.base import HEAD, BaseModel
-from ...convert.sources.stock import runnable
+from ...convert.sources.experts import as_held
+from ...convert.sources.stock import attention_for, runnable
 
 
 @torch.no_grad()
@@ -15,7 +16,7 @@ def stock_model(base: BaseModel) -> Any:
 
     We read the weights: given a file whose names it does not know, transformers would start at random.
     """
-    config, weights = runnable(base.stock_config), {}
+    config, weights = runnable(base.fixed_config), {}
     config.tie_word_embeddings = base.config.tie_word_embeddings
     for name, shape in base.architecture.tensor_shapes().items():
         if len(shape) == 1:
@@ -23,7 +24,7 @@ def stock_model(base: BaseModel) -> Any:
         elif name != HEAD or not config.tie_word_embeddings:
             weights[name] = base.dense(name.removesuffix(".weight"), *shape)
     kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    model = kind.from_pretrained(
-        None, config=config, state_dict=weights, dtype=torch.float32, attn_implementation="sdpa"
-    )
+    code = {"attn_implementation": attention_for(base.architecture), "experts_implementation": "eager"}
+    weights = as_held(weights, base.architecture)
+    model = kind.from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32, **code)
     return model.requires_grad_(False)

@@ -27,7 +27,14 @@ def layer_hashes(model: SamebitsForCausalLM, ids: Tensor) -> dict[str, str]:
         *layout.norms(),
         *(f"{x}.{part}" for x in _blocks(model) for part in ("self_attn", "mlp")),
     ]
-    names = {"model.embed_tokens", "model.rotary_emb", *inside, *_blocks(model), "model", "lm_head"}
+    names = {
+        "model.embed_tokens",
+        *(f"model.{name}" for name in layout.ropes),
+        *inside,
+        *_blocks(model),
+        "model",
+        "lm_head",
+    }
     with tracing(model, get_hash, names) as hashes:
         model_logits(model, Reference(), ids)
     return hashes

@@ -1,6 +1,7 @@
 """The back end that answers each operation with a node, and so builds a model's ONNX graph."""
 
 import inspect
+import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -12,11 +13,12 @@ from onnx import FunctionProto, ModelProto, TensorProto, helper
 from torch import Tensor
 
 from ....sparse_ops import BadInput, arithmetic, use_backend
+from ....sparse_ops.arithmetic import PLAIN, Scoring
 from ....sparse_ops.batch import Batch
 from ....sparse_ops.formats.low_bit import Int8
 from ....sparse_ops.formats.packed import Packed, padded, row_chunks
 from ...checkpoint.assemble import named_tensors
-from ...checkpoint.layout import context_limit
+from ...checkpoint.layout import context_limit, old_window
 from ...digest import tensor_digest
 from ...hf import SamebitsForCausalLM
 from . import functions
@@ -34,6 +36,11 @@ def define(function: Callable[..., Any]) -> FunctionProto:
     results = function(body, *(Name(body, name) for name in inputs))
     outputs = [result.text for result in (results if isinstance(results, tuple) else [results])]
     return helper.make_function(DOMAIN, function.__name__, inputs, outputs, body.nodes, OPSETS[:1])
+
+
+def _check_rule(matrix: Packed) -> None:
+    if type(matrix).quantise_input is not Packed.quantise_input:
+        raise BadInput(f"an export has no function for the product of the format {type(matrix).__name__}")
 
 
 def _planes(matrix: Packed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -55,6 +62,11 @@ def _bytes(matrix: Int8) -> onnx_ir.TensorProtocol:
     return onnx_ir.tensor(plane)
 
 
+def _by_expert(plane: np.ndarray, experts: int) -> onnx_ir.TensorProtocol:
+    """[..., rows] as [experts, ..., each one's rows]."""
+    return onnx_ir.tensor(np.ascontiguousarray(np.moveaxis(plane.reshape(*plane.shape[:-1], experts, -1), -2, 0)))
+
+
 def _calling(name: str) -> Any:
     """An operation that is one call of a local function."""
     return lambda self, *inputs: self._call(getattr(functions, name), *inputs)
@@ -68,6 +80,7 @@ class Emitter:
         self.initializers: Initializers = {}
         self.functions: dict[str, FunctionProto] = {}
         self.quantised: dict[Any, list[Name]] = {}  # by input, and by any column scales or order
+        self.turned: dict[Name, int] = {}  # the width of each `cos_sin`
 
     def _call(self, function: Callable[..., Any], *inputs: Any) -> Any:
         name = function.__name__
@@ -128,8 +141,7 @@ class Emitter:
         return self._call(functions.ByteLinear, *self.quantised[key], self._bytes(matrix), matrix.scales)
 
     def _product(self, x: Name, matrix: Packed) -> Name:
-        if type(matrix).quantise_input is not Packed.quantise_input:
-            raise BadInput(f"an export has no function for the product of the format {type(matrix).__name__}")
+        _check_rule(matrix)
         if (key := x if matrix.order is None else (x, "order", tensor_digest(matrix.order))) not in self.quantised:
             self.quantised[key] = self._call(functions.Quantise, self._in_order(x, matrix))
         (x, token_scale), runs = self.quantised[key], self._runs(matrix)
@@ -142,11 +154,51 @@ class Emitter:
             sums = product if sums is None else sums + product
         return self._call(functions.Rescale, sums, offsets, matrix.scales, token_scale)
 
-    rms_norm, head_norm, rotary, rotate, gate, add = map(
-        _calling, ("RMSNorm", "HeadNorm", "Rotary", "Rotate", "Gate", "Residual")
+    def indexed(self, x: Name, routes: Name, matrix: Packed, bias: Tensor | None, experts: int) -> Name:
+        def stack(name: str, plane: Callable[[], np.ndarray], dtype: Any, *columns: int) -> Name:
+            shape = [experts, *columns, matrix.rows // experts]
+            return self._lazy(matrix, name, lambda: _by_expert(plane(), experts), dtype, shape)
+
+        if isinstance(matrix, Int8):
+            weights = stack("bytes", lambda: _bytes(matrix).numpy(), onnx_ir.DataType.UINT8, padded(matrix.columns))
+            y = self._call(functions.ByteIndexed, x, routes, weights, matrix.scales, self._column_scales(matrix))
+        else:
+            _check_rule(matrix)
+            if matrix.columns > PRODUCT_COLUMNS or matrix.order is not None:
+                raise BadInput(
+                    f"an export takes experts of at most {PRODUCT_COLUMNS} columns, which are in their order"
+                )
+            high = stack("high", lambda: self._planes(matrix)[0], onnx_ir.DataType.UINT8, matrix.columns)
+            low = stack("low", lambda: self._planes(matrix)[1], onnx_ir.DataType.UINT8, matrix.columns)
+            offsets = stack("offsets", lambda: self._planes(matrix)[2], onnx_ir.DataType.DOUBLE)
+            y = self._call(functions.Indexed, x, routes, high, low, offsets, matrix.scales)
+        return y if bias is None else self._call(functions.IndexedBias, y, routes, bias)
+
+    rms_norm, head_norm, add, scale, cap, mix = map(
+        _calling, ("RMSNorm", "HeadNorm", "Residual", "Scale", "Cap", "Mix")
     )
 
-    def attend(self, q: Name, k: Name, v: Name, batch: Batch, layer: int, head_dim: int) -> Name:
+    def rotary(self, positions: Name, frequencies: Tensor, amplitude: Tensor) -> Name:
+        self.turned[cos_sin := self._call(functions.Rotary, positions, frequencies, amplitude)] = 2 * len(frequencies)
+        return cos_sin
+
+    def rotate(self, x: Name, cos_sin: Name, head_dim: int | None = None) -> Name:
+        if head_dim in (None, self.turned.get(cos_sin)):
+            return self._call(functions.Rotate, x, cos_sin)
+        return self._call(functions.RotatePart, x, cos_sin, [head_dim])
+
+    def gate(self, x: Name, up: Name, curve: Tensor | None = None) -> Name:
+        return self._call(functions.Gate, x, up) if curve is None else self._call(functions.CurvedGate, x, up, curve)
+
+    def columns(self, x: Name, first: int, count: int) -> Name:
+        return self.graph.Slice(x, [first], [first + count], [-1])
+
+    def route(self, logits: Name, chosen: int, among: int) -> Name:
+        return self._call(functions.Route, logits, [chosen], [among])
+
+    def attend(
+        self, q: Name, k: Name, v: Name, batch: Batch, layer: int, head_dim: int, scoring: Scoring = PLAIN
+    ) -> Name:
         if batch.mask is None or batch.slots is not None or batch.starts is not None:
             raise BadInput("an export takes rows of one sequence each, with a mask")
         q, k, v = (self._call(functions.Heads, x, [head_dim]) for x in (q, k, v))
@@ -155,7 +207,15 @@ class Emitter:
                 self.graph.Concat(Name(self.graph, f"past_key_values.{name}"), x, axis=2, outputs=[f"present.{name}"])
                 for name, x in ((f"{layer}.key", k), (f"{layer}.value", v))
             )
-        return self._call(functions.Attend, q, k, v, batch.mask)
+        if all(setting is None for setting in scoring):
+            return self._call(functions.Attend, q, k, v, batch.mask)
+        sinks = scoring.sinks
+        if sinks is None:
+            sinks = self.graph.Expand(-math.inf, self.graph.Shape(q, start=1, end=2))
+        given = (q, k, v, batch.mask, [scoring.window or arithmetic.MAX_KEYS], sinks)
+        if scoring.cap is None:
+            return self._call(functions.WindowAttend, *given)
+        return self._call(functions.CappedAttend, *given, scoring.cap)
 
 
 def empty_export(layers: int, kv_heads: int, head_dim: int, vocabulary: int) -> ModelProto:
@@ -184,13 +244,13 @@ def build_onnx(model: SamebitsForCausalLM) -> tuple[ModelProto, Initializers]:
     emitter: Any = Emitter(named_tensors(model), cached=True)
     kv_heads, head_dim = model.model.architecture.kv_heads, model.model.architecture.head_dim
     ids, positions, mask = (Name(emitter.graph, name) for name in ("input_ids", "position_ids", "attention_mask"))
-    if limit := context_limit(model.config):  # ONNX has no assertion, but this Reshape fails on a longer mask
+    # ONNX has no assertion, but this Reshape fails on a longer mask.
+    if (limit := context_limit(model.config)) < arithmetic.MAX_KEYS or old_window(model.config):
+        limit, cause = (x, "the sliding window") if (x := old_window(model.config)) else (limit, "as converted")
         within = emitter.graph.Slice(mask, [0], [limit], [1])
-        mask = emitter.graph.Reshape(
-            within, emitter.graph.Shape(mask), name=f"at most {limit} tokens, the sliding window"
-        )
+        mask = emitter.graph.Reshape(within, emitter.graph.Shape(mask), name=f"at most {limit} tokens, {cause}")
     with use_backend(emitter):
-        logits = model.lm_head(model.model(ids, Batch(positions, mask)))
+        logits = model.model.logits(model.lm_head, model.model(ids, Batch(positions, mask)))
     emitter.graph.Identity(logits, outputs=["logits"])
 
     exported = empty_export(len(model.model.layers), kv_heads, head_dim, model.config.vocab_size)

@@ -1,10 +1,11 @@
-"""arithmetic.py and byte_rule.py in standard ONNX operators. The capitalised ones become the model's local functions.
+"""The specification in standard ONNX operators. The capitalised functions become the model's local ones.
 
 ONNX Runtime rewrites graphs without regard to rounding. So nothing here is 1/x times y, a scalar multiplied into a
 MatMul, or two Casts in a row.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -140,6 +141,28 @@ def Gate(g: Writer, x: Name, up: Name) -> Name:
     return _flush(g, g.Where(x < 0.0, x * e, x) / (e + 1.0) * up)
 
 
+def _at_most(g: Writer, x: Name, limit: Name) -> Name:
+    return g.Where(limit < x, limit, x)
+
+
+def CurvedGate(g: Writer, x: Name, up: Name, curve: Name) -> Name:
+    slope, cubic, limit, shift = g.Split(curve, num_outputs=4, outputs=4)
+    x, up, lowest = _at_most(g, x, limit), _at_most(g, up, limit), g.Neg(limit)
+    z, up = (x * x * cubic + slope) * x, g.Where(up < lowest, lowest, up) + shift
+    e = _exp(g, g.Neg(g.Abs(z)))
+    return _flush(g, g.Where(z < 0.0, x * e, x) / (e + 1.0) * up)
+
+
+def Scale(g: Writer, x: Name, factor: Name) -> Name:
+    return _flush(g, x * factor)
+
+
+def Cap(g: Writer, x: Name, limit: Name) -> Name:
+    e = _exp(g, g.Abs(x) / limit * -2.0)
+    size = g.Sub(1.0, e) / (e + 1.0) * limit
+    return _flush(g, g.Where(x < 0.0, g.Neg(size), size))
+
+
 def Rotary(g: Writer, positions: Name, frequencies: Name, amplitude: Name) -> Name:
     turns = (g.Unsqueeze(positions.to(np.float32), LAST) * frequencies).to(np.float64) * np.float64(1 / spec.TURN)
     angle = (turns - g.Round(turns)) * np.float64(spec.TURN)
@@ -156,13 +179,26 @@ def Rotate(g: Writer, x: Name, cos_sin: Name) -> Name:
     return g.Reshape(_flush(g, turned), [0, 0, -1])
 
 
+def RotatePart(g: Writer, x: Name, cos_sin: Name, head_dim: Name) -> Name:
+    heads, turned = _split_heads(g, x, head_dim), g.Shape(cos_sin, start=-1)
+    start = Rotate(g, g.Reshape(g.Slice(heads, [0], turned, LAST), [0, 0, -1]), cos_sin)
+    rest = _flush(g, g.Slice(heads, turned, head_dim, LAST))
+    return g.Reshape(g.Concat(_split_heads(g, start, turned), rest, axis=-1), [0, 0, -1])
+
+
 def Heads(g: Writer, x: Name, head_dim: Name) -> Name:
     """[batch, tokens, heads * dim] to [batch, heads, tokens, dim]."""
     return g.Transpose(_split_heads(g, x, head_dim), perm=[0, 2, 1, 3])
 
 
-def Attend(g: Writer, q: Name, k: Name, v: Name, mask: Name) -> Name:
-    """From `Heads` of each to [batch, tokens, heads * dim]."""
+def _fixed_sum(g: Writer, x: Name) -> Name:
+    return g.Max(g.ReduceSum(g.Round(x).to(np.float64), LAST).to(np.float32), 1.0)
+
+
+def _attend(
+    g: Writer, q: Name, k: Name, v: Name, real: Callable[[], Name], sinks: Name | None = None, cap: Name | None = None
+) -> Name:
+    """`real()` says which keys a query may see, but for those after it."""
 
     def quantise(x: Name) -> tuple[Name, Name]:
         squared, gain = _squares(g, x)
@@ -171,12 +207,9 @@ def Attend(g: Writer, q: Name, k: Name, v: Name, mask: Name) -> Name:
     def across(x: Name) -> Name:
         return g.Transpose(x, perm=[0, 1, 2, 4, 3])
 
-    def fixed_sum(x: Name) -> Name:
-        return g.Max(g.ReduceSum(g.Round(x).to(np.float64), LAST).to(np.float32), 1.0)
-
     queries, keys = (g.Gather(g.Shape(x), 2) for x in (q, k))
     causal = g.Range(0, keys, 1) <= g.Unsqueeze(g.Range(keys - queries, keys, 1), LAST)
-    visible = causal & g.Unsqueeze(mask.to(np.bool_), [1, 2, 3])
+    visible = causal & real()
     grouped = g.Concat(g.Shape(k, end=2), LAST, g.Shape(q, start=2), axis=0)
     root = _sqrt(g, g.Max(g.Shape(q, start=-1).to(np.float32), 1.0))
     (q, q_scale), (k, k_scale), (v, v_scale) = map(
@@ -184,11 +217,110 @@ def Attend(g: Writer, q: Name, k: Name, v: Name, mask: Name) -> Name:
     )
 
     scores = (_integer_product(g, q, across(k)) * across(k_scale)) * (q_scale / root)
+    scores = scores if cap is None else Cap(g, scores, cap)
     top = g.ReduceMax(g.Where(visible, scores, -math.inf), LAST)
+    if sinks is not None:
+        sinks = g.Reshape(sinks, g.Concat(g.Shape(k, start=1, end=2), [-1, 1, 1], axis=0))
+        top = g.Max(top, sinks)
     e = _exp(g, g.Where(visible, scores - top, -math.inf))
+    terms = e if sinks is None else g.Concat(e, _exp(g, g.Where(sinks < -spec.MAX_VALUE, sinks, sinks - top)), axis=-1)
     weights = e * across(v_scale)
     peak = g.Max(g.ReduceMax(weights, LAST), spec.TINY)
     fixed = weights * (spec.FIXED_ONE / peak)
-    ratio = spec.PROBABILITY_SUM / fixed_sum(fixed)
-    mixed = _integer_product(g, g.Round(fixed * ratio), v) * (peak / ratio / fixed_sum(e * spec.FIXED_ONE))
+    ratio = spec.PROBABILITY_SUM / _fixed_sum(g, fixed)
+    mixed = _integer_product(g, g.Round(fixed * ratio), v) * (peak / ratio / _fixed_sum(g, terms * spec.FIXED_ONE))
     return g.Reshape(g.Transpose(mixed, perm=[0, 3, 1, 2, 4]), [0, 0, -1])
+
+
+def Attend(g: Writer, q: Name, k: Name, v: Name, mask: Name) -> Name:
+    """From `Heads` of each to [batch, tokens, heads * dim]."""
+    return _attend(g, q, k, v, lambda: g.Unsqueeze(mask.to(np.bool_), [1, 2, 3]))
+
+
+def _in_window(g: Writer, q: Name, k: Name, v: Name, mask: Name, window: Name) -> tuple[Name, Name, Callable[[], Name]]:
+    """Without the keys that are before every query's window, so that a step's work stops growing."""
+    counts, end = g.CumSum(g.Abs(g.Sign(mask)), 1), g.Shape(mask, start=1)
+    after = g.Slice(counts, g.Neg(g.Shape(q, start=2, end=3)), end, [1]) - window
+    passed = g.ReduceSum((counts <= g.Slice(after, [0], [1], [1])).to(np.int64), [1], keepdims=0)
+    first = g.ReduceMin(passed)
+    k, v, counts, mask = (g.Slice(x, first, end, [axis]) for x, axis in ((k, 2), (v, 2), (counts, 1), (mask, 1)))
+    is_near = g.Unsqueeze(after, [1, 2, 4]) < g.Unsqueeze(counts, [1, 2, 3])
+    return k, v, lambda: is_near & g.Unsqueeze(mask.to(np.bool_), [1, 2, 3])
+
+
+def WindowAttend(g: Writer, q: Name, k: Name, v: Name, mask: Name, window: Name, sinks: Name) -> Name:
+    """A sink of -infinity is none."""
+    return _attend(g, q, *_in_window(g, q, k, v, mask, window), sinks)
+
+
+def CappedAttend(g: Writer, q: Name, k: Name, v: Name, mask: Name, window: Name, sinks: Name, cap: Name) -> Name:
+    return _attend(g, q, *_in_window(g, q, k, v, mask, window), sinks, cap)
+
+
+def Route(g: Writer, logits: Name, chosen: Name, among: Name) -> Name:
+    """TopK too puts the lower of two equals' numbers first."""
+    best, numbers = g.TopK(logits, among, outputs=2)
+    fixed = _exp(g, best - g.Slice(best, [0], [1], LAST)) * spec.FIXED_ONE
+    shares = _flush(g, g.Slice(fixed, [0], chosen, LAST) / _fixed_sum(g, fixed))
+    return g.Concat(g.Slice(numbers, [0], chosen, LAST).to(np.float32), shares, axis=-1)
+
+
+def _halves(g: Writer, routes: Name) -> list[Name]:
+    return g.Split(routes, axis=-1, num_outputs=2, outputs=2)
+
+
+def Mix(g: Writer, y: Name, routes: Name) -> Name:
+    shares = _halves(g, routes)[1]
+    parts = _flush(g, g.Reshape(y, g.Concat(g.Shape(shares), LAST, axis=0)) * g.Unsqueeze(shares, LAST))
+    others = g.Gather(g.Shape(shares), 2) - 1
+    return g.loop(
+        others,
+        g.Gather(parts, 0, axis=2),
+        lambda body, i, total: Residual(body, total, body.Gather(parts, i + 1, axis=2)),
+    )
+
+
+def _by_expert(
+    g: Writer, routes: Name, inputs: Name, weights: Name, row_scales: Name, product: Callable[..., Name]
+) -> Name:
+    """A turn for each expert that was chosen. `product(body, expert, which inputs, its scales)` gives [1, pairs, m]."""
+    numbers = g.Reshape(_halves(g, routes)[0], LAST).to(np.int64)
+    present, pairs, m = g.Unique(numbers), g.Size(numbers), g.Shape(weights, start=-1)
+    sources = g.Range(0, pairs, 1) / (pairs / g.Gather(g.Shape(inputs), -2))
+    scales = g.Reshape(row_scales, g.Concat(LAST, m, axis=0))
+
+    def turn(body: Writer, i: Name, y: Name) -> Name:
+        own = body.Reshape(body.NonZero(body.Equal(numbers, expert := body.Gather(present, i))), LAST)
+        part = product(body, expert, body.Gather(sources, own), body.Gather(scales, expert))
+        return body.ScatterND(y, body.Unsqueeze(own, LAST), body.Squeeze(part, [0]))
+
+    y = g.loop(g.Size(present), g.ConstantOfShape(g.Concat(g.Shape(numbers), m, axis=0)), turn)
+    return g.Reshape(y, g.Concat(g.Shape(routes, end=2), LAST, axis=0))
+
+
+def Indexed(g: Writer, x: Name, routes: Name, high: Name, low: Name, offsets: Name, row_scales: Name) -> Name:
+    """The planes are [experts, columns, rows], and `offsets` is [experts, rows]."""
+    planes, scale = Quantise(g, g.Reshape(x, g.Concat([1, -1], g.Shape(high, start=1, end=2), axis=0)))
+
+    def product(body: Writer, expert: Name, which: Name, scales: Name) -> Name:
+        sums = Product(body, body.Gather(planes, which, axis=2), body.Gather(high, expert), body.Gather(low, expert))
+        return Rescale(body, sums, body.Gather(offsets, expert), scales, body.Gather(scale, which, axis=1))
+
+    return _by_expert(g, routes, scale, high, row_scales, product)
+
+
+def ByteIndexed(g: Writer, x: Name, routes: Name, weights: Name, row_scales: Name, column_scales: Name) -> Name:
+    """`weights` is [experts, padded columns, rows]."""
+    inputs = QuantiseBytes(g, g.Reshape(x, g.Concat([1, -1], g.Shape(column_scales), axis=0)), column_scales)
+
+    def product(body: Writer, expert: Name, which: Name, scales: Name) -> Name:
+        integers, scale = (body.Gather(part, which, axis=1) for part in inputs)
+        return ByteLinear(body, integers, scale, body.Gather(weights, expert), scales)
+
+    return _by_expert(g, routes, inputs[1], weights, row_scales, product)
+
+
+def IndexedBias(g: Writer, y: Name, routes: Name, bias: Name) -> Name:
+    numbers = _halves(g, routes)[0].to(np.int64)
+    each = g.Reshape(bias, g.Concat(LAST, g.Shape(y, start=-1) / g.Shape(numbers, start=-1), axis=0))
+    return y + g.Reshape(g.Gather(each, numbers), g.Shape(y))

@@ -9,6 +9,7 @@ from .emitter import DOMAIN, empty_export
 
 CONTENTS = ("graph", "functions", "node", "initializer")
 LABELS = ("name", "doc_string", "metadata_props", "producer_name", "producer_version", "domain", "model_version")
+ROW_SCALES = {"Rescale": slice(2, 3), "ByteLinear": slice(3, 4)}  # among a node's inputs
 
 
 def _opsets(model: ModelProto) -> list[tuple[str, int]]:
@@ -36,12 +37,12 @@ def changed_interface(found: ModelProto) -> str | None:
     """The same with no checkpoint at hand. The sizes come from the file's first cache and from its last layer."""
     graph = found.graph
     shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
-    scales = [name for node in graph.node if node.op_type == "Rescale" for name in node.input[2:3]]
+    scales = [name for node in graph.node for name in node.input[ROW_SCALES.get(node.op_type, slice(0))]]
     widths = [size for name in scales for size in shapes.get(name, ())]
     cache = [axis.dim_value for x in graph.input[3:4] for axis in x.type.tensor_type.shape.dim]
     if len(cache) != 4 or not widths:
         return "it lacks its cache or its head"
-    attends = [node for node in graph.node if node.op_type == "Attend"]
+    attends = [node for node in graph.node if node.op_type.endswith("Attend")]
     made = {name: (node.op_type, *node.input[:1]) for node in graph.node for name in node.output}
     for layer, attend in enumerate(attends):
         for read, name in zip(attend.input[1:], (f"{layer}.key", f"{layer}.value"), strict=False):

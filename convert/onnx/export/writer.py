@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 
 def _binary(op: str, swapped: bool = False) -> Callable[["Name", Any], "Name"]:
@@ -30,8 +30,21 @@ class Name:
 class Writer:
     """A list of nodes. `graph.Max(x, 1.0)` adds one; floats become float32 constants, and ints int64."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
         self.nodes: list[NodeProto] = []
+        self.prefix = prefix  # of its values' names
+
+    def loop(self, turns: Name, start: Name, turn: Callable[["Writer", Name, Name], Name]) -> Name:
+        """`turn(body, i, value)` gives the next float32 value. It may use this graph's values, but not on the left of
+        an operator, which would put the node here."""
+        body, names = Writer(f"loop_{len(self.nodes)}_"), [f"loop_{len(self.nodes)}.{x}" for x in ("i", "on", "value")]
+        result, goes_on = turn(body, Name(body, names[0]), Name(body, names[2])), body.Identity(Name(body, names[1]))
+        kinds = (TensorProto.INT64, []), (TensorProto.BOOL, []), (TensorProto.FLOAT, None)
+        inputs = [helper.make_tensor_value_info(name, *kind) for name, kind in zip(names, kinds, strict=True)]
+        outputs = [
+            helper.make_tensor_value_info(x.text, *kind) for x, kind in ((goes_on, kinds[1]), (result, kinds[2]))
+        ]
+        return self.Loop(turns, np.bool_(True), start, body=helper.make_graph(body.nodes, "turn", inputs, outputs))
 
     def _name(self, value: Any) -> str:
         if isinstance(value, Name):
@@ -42,7 +55,7 @@ class Writer:
     def node(self, op: str, *inputs: Any, outputs: int | list[str] = 1, **attributes: Any) -> Any:
         names = [self._name(value) for value in inputs]
         if isinstance(outputs, int):
-            outputs = [f"{op.lower()}_{len(self.nodes)}{f'_{i}' if i else ''}" for i in range(outputs)]
+            outputs = [f"{self.prefix}{op.lower()}_{len(self.nodes)}{f'_{i}' if i else ''}" for i in range(outputs)]
         self.nodes.append(helper.make_node(op, names, outputs, **attributes))
         return Name(self, outputs[0]) if len(outputs) == 1 else [Name(self, name) for name in outputs]
 

@@ -9,6 +9,7 @@ from onnx import ModelProto, NodeProto, numpy_helper
 from torch import Tensor
 
 from ....sparse_ops import BadInput, DenseLinear, formats
+from ....sparse_ops.arithmetic import Scoring
 from ....sparse_ops.backends import ops
 from ....sparse_ops.batch import Batch
 from ....sparse_ops.formats.packed import Packed, row_chunks
@@ -27,11 +28,20 @@ def _on_backend(name: str) -> Callable[..., Tensor]:
     return lambda x, *others: getattr(ops(x), name)(x, *others)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *settings: Tensor) -> Tensor:
+    window, sinks, cap = *settings, *[None] * (3 - len(settings))
+    sinks = None if sinks is None or sinks.isneginf().all() else sinks
     if mask.shape != (len(k), k.shape[2]):
         raise BadInput(f"attention_mask is {list(mask.shape)}, but must be [{len(k)}, {k.shape[2]}]")
     head_dim, (q, k, v) = q.shape[3], (x.transpose(1, 2).flatten(2) for x in (q, k, v))
-    return ops(q).attend(q, k, v, Batch(None, mask), 0, head_dim)
+    return ops(q).attend(
+        q, k, v, Batch(None, mask), 0, head_dim, Scoring(None if window is None else int(window), cap, sinks)
+    )
+
+
+def _indexed_bias(y: Tensor, routes: Tensor, bias: Tensor) -> Tensor:
+    numbers = routes.chunk(2, -1)[0].long()
+    return y + bias.view(-1, y.shape[-1] // numbers.shape[-1])[numbers].flatten(-2)
 
 
 OPERATIONS: dict[str, Callable[..., Tensor]] = {
@@ -43,6 +53,15 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "Rotate": _on_backend("rotate"),
     "Heads": lambda x, head_dim: x.unflatten(2, (-1, int(head_dim))).transpose(1, 2),
     "Attend": _attend,
+    "WindowAttend": _attend,
+    "CappedAttend": _attend,
+    "CurvedGate": _on_backend("gate"),
+    "Scale": _on_backend("scale"),
+    "Cap": _on_backend("cap"),
+    "RotatePart": lambda x, cos_sin, head_dim: ops(x).rotate(x, cos_sin, int(head_dim)),
+    "Route": lambda x, chosen, among: ops(x).route(x, int(chosen), int(among)),
+    "Mix": _on_backend("mix"),
+    "IndexedBias": _indexed_bias,
 }
 PARTS = ("Quantise", "Product", "QuantiseBytes")  # of a linear layer, which ends in a Rescale or a ByteLinear
 
@@ -59,6 +78,11 @@ def _packed(integers: Tensor, scales: Tensor, may_be_sparse: bool) -> Packed:
     dense = {"values": integers, "scales": scales}
     is_sparse = may_be_sparse and integers.count_nonzero() <= SPARSE_BELOW * integers.numel()
     return formats.checked(integers.shape[1], formats.Sparse16.without_zeros(dense) if is_sparse else dense)
+
+
+def _rows(plane: Tensor) -> Tensor:
+    """From [columns, rows], or [experts, columns, rows]."""
+    return plane.mT.flatten(0, -2)
 
 
 class _Rebuilder:
@@ -81,7 +105,7 @@ class _Rebuilder:
     def _matrix(self, planes: list[str], scales: str, may_be_sparse: bool) -> Matrix:
         """A tied head finds the embedding's."""
         if (key := (*planes, scales)) not in self.matrices:
-            high, low = (torch.cat([self._tensor(name) for name in planes[side::2]]).T for side in range(2))
+            high, low = (_rows(torch.cat([self._tensor(name) for name in planes[side::2]])) for side in range(2))
             integers = ((high.short() - 128) * 256 + low).contiguous()
             self.matrices[key] = Matrix(_packed(integers, self._tensor(scales), may_be_sparse))
         return self.matrices[key]
@@ -111,17 +135,30 @@ class _Rebuilder:
         quantise, products = self._maker(token_scale, "Quantise"), self._products(sums)
         self._check_columns(products, quantise.output[0])
         matrix = self._matrix([name for product in products for name in product.input[1:]], scales, True)
-        totals = [matrix.packed.integers(rows).sum(1) for rows in row_chunks(matrix.rows, matrix.columns)]
-        if not torch.equal(torch.cat(totals).double() * 2**15, self._tensor(offsets)):
-            raise BadInput(f"'{offsets}' does not match its weights")
+        self._check_offsets(matrix, offsets)
         return DenseLinear(matrix), quantise.input[:1]
+
+    def _check_offsets(self, matrix: Matrix, offsets: str, *experts: int) -> None:
+        totals = [matrix.packed.integers(rows).sum(1) for rows in row_chunks(matrix.rows, matrix.columns)]
+        if not torch.equal(torch.cat(totals).double().view(*experts, -1) * 2**15, self._tensor(offsets)):
+            raise BadInput(f"'{offsets}' does not match its weights")
+
+    def indexed(self, node: NodeProto) -> tuple[Any, list[str]]:
+        *given, high, low, offsets, scales = node.input
+        matrix, experts = self._matrix([high, low], scales, True), self.stored[high].dims[0]
+        self._check_offsets(matrix, offsets, experts)
+        return DenseLinear(matrix, experts=experts), given
+
+    def byte_indexed(self, node: NodeProto) -> tuple[Any, list[str]]:
+        matrix = self._byte_matrix(*node.input[2:])
+        return DenseLinear(matrix, experts=self.stored[node.input[2]].dims[0]), node.input[:2]
 
     def _byte_matrix(self, *names: str) -> Matrix:
         if names not in self.matrices:
             weights, scales, column_scales = map(self._tensor, names)
             if weights.dtype != torch.uint8 or not torch.equal(column_scales.bfloat16().float(), column_scales):
                 raise BadInput("its weights are not bytes, or its column scales are not those of bfloat16")
-            values = (weights.T.contiguous() ^ 128).view(torch.int8)
+            values = (_rows(weights).contiguous() ^ 128).view(torch.int8)
             stored = {"values": values, "scales": scales, "column_scales": column_scales.bfloat16()}
             self.matrices[names] = Matrix(formats.checked(column_scales.numel(), stored))
         return self.matrices[names]
@@ -143,6 +180,8 @@ LAYERS = {
     "Embed": _Rebuilder.embedding,
     "ByteLinear": _Rebuilder.byte_linear,
     "ByteEmbed": _Rebuilder.byte_embedding,
+    "Indexed": _Rebuilder.indexed,
+    "ByteIndexed": _Rebuilder.byte_indexed,
 }
 
 

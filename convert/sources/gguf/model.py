@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import gguf
 import torch
 from torch import Tensor
 
@@ -15,10 +14,13 @@ from ....sparse_ops.formats.codes import Codes
 from ... import hub
 from ...checkpoint.config import from_stock, parse_base_config
 from ...checkpoint.layout import architecture
+from ...checkpoint.longrope import has_two_lists
 from ..base import HEAD, BaseModel
 from ..weights import Readers
+from .families import FAMILIES
 from .files import Stored, read_headers
-from .settings import FACTORS, config_settings
+from .names import file_names
+from .settings import FACTORS, LONGROPE, config_settings
 from .tensors import FLOATS, KEPT, read_codes, read_floats
 from .tokenizer import generation_settings, read_tokenizer, token_settings
 
@@ -28,8 +30,10 @@ def _halves(x: Tensor, head_dim: int | None) -> Tensor:
     return x if head_dim is None else x.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
-def _floats(tensor: Stored, head_dim: int | None) -> Tensor:
-    return _halves(read_floats(tensor), head_dim)
+def _floats(tensor: Stored, head_dim: int | None, offset: float) -> Tensor:
+    """A file's norms include the offset."""
+    floats = _halves(read_floats(tensor), head_dim)
+    return floats.float() - offset if offset else floats
 
 
 def _codes(tensor: Stored, head_dim: int | None, *shape: int) -> Codes:
@@ -44,25 +48,28 @@ def read_gguf(paths: list[Path]) -> BaseModel:
     with about(paths[0]):
         stock = parse_base_config(config_settings(header, tensors) | token_settings(header))
         model, tokenizer = architecture(from_stock(stock)), read_tokenizer(header)
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[stock.model_type.upper()], len(model.blocks))
+        rename, norms = file_names(family := header["general.architecture"], model), model.norms()
         readers: Readers = {}
         layers, widened = {}, Counter[str]()
-        tensors.pop(FACTORS, None)
+        for used in (FACTORS, *LONGROPE.values()) if has_two_lists(stock) else (FACTORS,):
+            tensors.pop(used, None)
         for ours, shape in model.tensor_shapes().items():
             if ours == HEAD and model.tied:
                 continue
-            theirs = str(names.get_name(ours, (".weight", ".bias")))
+            theirs, layer = rename(ours), ours.rpartition(".")[0]
             if theirs not in tensors and ours.endswith("o_proj.bias"):  # a config gives all four biases, or none
                 readers[ours] = partial(torch.zeros, shape)
                 continue
             if (tensor := tensors.pop(theirs, None)) is None:
                 raise BadInput(f"it has no tensor {theirs}")
-            if tensor.shape != shape:
-                raise BadInput(f"{theirs} is {list(tensor.shape)}, but its settings imply {list(shape)}")
-            is_interleaved = stock.model_type == "llama" and (".q_proj." in ours or ".k_proj." in ours)
-            readers[ours] = partial(_floats, tensor, head_dim := model.head_dim if is_interleaved else None)
+            count = model.experts_in(layer)
+            if tensor.shape != (stored := (count, shape[0] // count, *shape[1:]) if layer in model.stacks else shape):
+                raise BadInput(f"{theirs} is {list(tensor.shape)}, but its settings imply {list(stored)}")
+            is_interleaved = FAMILIES[family].is_llama and layer.endswith((".q_proj", ".k_proj"))
+            tensor, head_dim = replace(tensor, shape=shape), model.head_dim if is_interleaved else None
+            readers[ours] = partial(_floats, tensor, head_dim, model.norm_offset * (layer in norms))
             if tensor.kind in KEPT and len(shape) == 2:
-                layers[ours.removesuffix(".weight")] = partial(_codes, tensor, head_dim)
+                layers[layer] = partial(_codes, tensor, head_dim)
             elif tensor.kind not in FLOATS:
                 widened[tensor.kind.name] += 1
         if tensors:

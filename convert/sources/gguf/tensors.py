@@ -14,6 +14,7 @@ from torch import Tensor
 from ....sparse_ops import BadInput
 from ....sparse_ops.formats.codes import Codes
 from ....sparse_ops.formats.packed import Tensors, by_rows
+from ..quantised.parts import E2M1, powers_of_two
 from .files import Stored
 
 Kind = gguf.GGMLQuantizationType
@@ -42,6 +43,7 @@ KEPT = {
     Kind.Q6_K: Block(6, 16, (208,), slice(192, 208), 8),
     Kind.IQ4_NL: Block(4, 32, (0,), levels=IQ4),
     Kind.IQ4_XS: Block(4, 32, (0,), slice(2, 8), 6, IQ4),
+    Kind.MXFP4: Block(4, 32, ()),
 }
 FLOATS = {Kind.F32: torch.float32, Kind.F16: torch.float16, Kind.BF16: torch.bfloat16}
 
@@ -74,8 +76,20 @@ def _split(blocks: np.ndarray, kind: Kind) -> tuple[Tensor, Tensor, Tensor]:
     return codes.byte(), scales, terms
 
 
+def _fp4_codes(data: np.ndarray) -> Codes:
+    """A block is a power of two, and 16 bytes whose low halves come first."""
+    blocks = torch.from_numpy(data).view(len(data), -1, 17)
+    codes, steps = (
+        torch.cat([blocks[..., 1:] & 15, blocks[..., 1:] >> 4], 2),
+        powers_of_two(blocks[..., 0].contiguous()),
+    )
+    return Codes(codes.flatten(1), 4, 32, steps[:, None], levels=steps.new_tensor(E2M1))
+
+
 def read_codes(tensor: Stored) -> Codes:
     form, (rows, columns), data = KEPT[tensor.kind], tensor.shape, tensor.read()
+    if tensor.kind == Kind.MXFP4:
+        return _fp4_codes(data)
 
     def read(some: slice) -> Tensors:
         found = _split(data[some].reshape(-1, gguf.GGML_QUANT_SIZES[tensor.kind][1]), tensor.kind)

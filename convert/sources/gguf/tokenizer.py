@@ -17,18 +17,24 @@ ENDINGS, LEAD = r"'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD]", r"[^\r
 SPACES, UPPER, LOWER = r"\s*[\r\n]+|\s+(?!\S)|\s+", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 QWEN, LLAMA3 = (rf"{ENDINGS}|{LEAD}\p{{L}}+|\p{{N}}{x}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}" for x in ("", "{1,3}"))
 TEKKEN = rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
+TAIL = f"(?:{ENDINGS})?"
+GPT4O = (
+    rf"{LEAD}{UPPER}*{LOWER}+{TAIL}|{LEAD}{UPPER}+{LOWER}*{TAIL}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}"
+)
 WORDS = {
     "gpt-2 phi-2 olmo": [GPT2],
     "smollm starcoder refact command-r minerva-7b": [r"\p{N}", GPT2],
     "llama3 llama-v3 llama-bpe falcon3 dbrx smaug-bpe": [LLAMA3],
     "qwen2 deepseek-r1-qwen stablelm2 megrez": [QWEN],
     "tekken pixtral": [TEKKEN],
+    "gpt-4o": [GPT4O],
     "deepseek-coder": [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", r"\p{N}"],
 }
 # These take a word that is a token without merging, and start with BOS unless the file says otherwise.
 TIKTOKEN = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")
 # llama.cpp also stops at these, whatever the file says.
 ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
+HARMONY = ("<|return|>", "<|call|>")  # where a vocabulary has both, "<|end|>" ends only a part of an answer
 UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")  # in a model named Phi-3, the others swallow the spaces after them
 NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 SAMPLING = {
@@ -99,7 +105,7 @@ def _build(given: dict[str, Any], is_phi: bool) -> Tokenizer:
     vocabulary = {token: number for number, token in enumerate(tokens)}
     tokenizer = (_sentencepiece if is_sentencepiece else _byte_level)(given, vocabulary)
     kinds = dict(zip(tokens, given.get("token_type") or (), strict=False))
-    kinds |= {token: TokenType.CONTROL for token in ENDS if token in vocabulary}
+    kinds |= {token: TokenType.CONTROL for token in ENDS + HARMONY if token in vocabulary}
     kinds |= {"</s>": TokenType.CONTROL} if "</s>" in vocabulary and is_sentencepiece else {}
     whole = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     tokenizer.add_tokens(
@@ -146,7 +152,9 @@ def token_settings(header: Mapping[str, Any]) -> dict[str, Any]:
     """For a config, and a generation config."""
     given = _own(header)
     ends = [given[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in given]
-    ends = list(dict.fromkeys(ends + [number for number, x in enumerate(given.get("tokens") or ()) if x in ENDS]))
+    named = {x: number for number, x in enumerate(given.get("tokens") or ()) if x in ENDS + HARMONY}
+    is_harmony = all(x in named for x in HARMONY)
+    ends = list(dict.fromkeys(ends + [number for x, number in named.items() if not (is_harmony and x == "<|end|>")]))
     eos = ends[0] if len(ends) == 1 else ends or None
     return {
         "bos_token_id": given.get("bos_token_id"),

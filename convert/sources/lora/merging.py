@@ -66,6 +66,8 @@ def _check_against_settings(
     layers = [
         name.removesuffix(".weight") for name, shape in base.architecture.tensor_shapes().items() if len(shape) == 2
     ]
+    # PEFT finds no module for a router or an expert.
+    layers = [x for x in layers if x in updated or x not in (*base.architecture.stacks, *base.architecture.routers)]
     if adapter.settings.get("ensure_weight_tying") and base.config.tie_word_embeddings:
         layers.remove(HEAD.removesuffix(".weight"))  # it has tensors wherever the embedding has
     try:
@@ -93,6 +95,8 @@ def with_adapter(base: BaseModel, adapter: Adapter) -> BaseModel:
             updates[found[1]][found[2] + (found[3] or "")] = read
         elif ".original_module." not in name:  # which PEFT saves, but never runs
             whole[name] = read
+    if odd := [name for name in (*whole, *updates) if re.search(r"\.experts(\.|$)", name)]:
+        raise BadInput(f"the adapter changes {odd[0]}; one for experts must be merged by PEFT's merge_and_unload first")
     shapes, stock = base.architecture.tensor_shapes(), copy.deepcopy(base.stock_config)
     needed = [
         *whole,
@@ -119,7 +123,9 @@ def with_adapter(base: BaseModel, adapter: Adapter) -> BaseModel:
         if "B.bias" in parts:
             readers[f"{layer}.bias"] = partial(update.bias, readers[f"{layer}.bias"])
     layers = {name: read for name, read in base.layers.items() if f"{name}.weight" not in needed}
-    merged = BaseModel(stock, readers, base.generation_config, base.paths, base.tokenizer, layers, base.notes)
+    merged = BaseModel(
+        stock, readers, base.generation_config, base.paths, base.tokenizer, layers, base.notes, base.max_context
+    )
     merged.adapted = {name.rpartition(".")[0] for name in needed}
     if count := len(base.layers) - len(layers):
         merged.note(

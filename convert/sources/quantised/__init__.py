@@ -1,8 +1,9 @@
 """Quantised models in transformers' layout: a config that names the method, and several tensors for each layer."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,10 +14,10 @@ from ....sparse_ops import BadInput
 from ....sparse_ops.errors import about
 from ....sparse_ops.formats.codes import Codes
 from ....sparse_ops.formats.packed import check_finite
-from ....sparse_ops.model.architecture import Architecture
+from ....sparse_ops.model.architecture import Projection
 from ... import hub
 from ..weights import Readers
-from . import bitsandbytes, compressed_tensors, fp8, gptq, mlx
+from . import bitsandbytes, compressed_tensors, fp8, gptq, mlx, mxfp4
 from .parts import Parts, Settings
 
 
@@ -32,6 +33,7 @@ METHODS = {
     "fp8": Method(fp8.check, fp8.decode),
     "bitsandbytes": Method(bitsandbytes.check, bitsandbytes.decode),
     "mlx": Method(mlx.check, mlx.decode),
+    "mxfp4": Method(mxfp4.check, mxfp4.decode),
 }
 KEYS = ("quantization_config", "compression_config", "quantization")  # of a config; the last is MLX's
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # older tools put the settings only there
@@ -68,21 +70,22 @@ class Quantisation:
             layer = self._layer(name, readers, m, n)
         return layer if isinstance(layer, Tensor) else layer.floats()
 
-    def split(self, stored: Readers, model: Architecture) -> tuple[Readers, dict[str, Any]]:
+    def split(self, stored: Readers, shapes: Mapping[str, Projection]) -> tuple[Readers, dict[str, Any]]:
         """Readers of floats, and those of the layers as they are stored."""
         readers = {name: read for name, read in stored.items() if not ACTIVATIONS.search(name)}
         if self.method in ("gptq", "awq") and not any(name.endswith(".qweight") for name in readers):
             raise BadInput(
                 f"its settings say {self.method}, but the weights that were read have no qweight. Are there two models?"
             )
-        layers = {}
-        for layer, (m, n, biased) in replace(model, tied=False).layers().items():
-            names = [
-                name for name in readers if name.startswith(f"{layer}.") and not (biased and name == f"{layer}.bias")
-            ]
-            if parts := {name.removeprefix(f"{layer}."): readers.pop(name) for name in names}:
-                layers[layer] = partial(self._layer, layer, parts)
-                readers[f"{layer}.weight"] = partial(self._floats, layer, parts, m, n)
+        owned: dict[str, Readers] = defaultdict(dict)
+        for name in list(readers):
+            layer = next(
+                (name[: dot.start()] for dot in re.finditer(r"\.", name) if name[: dot.start()] in shapes), None
+            )
+            if layer and not (shapes[layer].bias and name == f"{layer}.bias"):
+                owned[layer][name.removeprefix(f"{layer}.")] = readers.pop(name)
+        layers = {layer: partial(self._layer, layer, parts) for layer, parts in owned.items()}
+        readers |= {f"{x}.weight": partial(self._floats, x, parts, *shapes[x][:2]) for x, parts in owned.items()}
         unapplied = METHODS[self.method].check(self.settings)
         unapplied += sorted({f"the tensors {found[1]}" for name in stored if (found := ACTIVATIONS.search(name))})
         if unapplied:

@@ -12,14 +12,30 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ... import arithmetic
-from ... import cache as layout
-from ...cache import KVCache, Slots
+from ... import arithmetic, paging
+from ... import slots as layout
+from ...arithmetic import Scoring
+from ...cache import KVCache
+from ...paging import Home, Paging
+from ...slots import Slots
 from .launch import await_turn, launch
-from .scalars import TINY, at_least, digits, exp, from_digits, gain_of, magnitude, nearest, scale_of, squares
+from .scalars import (
+    FIXED_ONE,
+    TINY,
+    at_least,
+    capped,
+    digits,
+    exp,
+    from_digits,
+    gain_of,
+    magnitude,
+    nearest,
+    round_positive,
+    scale_of,
+    squares,
+)
 
-PAGE, HEADER = tl.constexpr(layout.PAGE), tl.constexpr(layout.HEADER)
-FIXED_ONE = tl.constexpr(arithmetic.FIXED_ONE)
+PAGE, HEADER = tl.constexpr(paging.PAGE), tl.constexpr(layout.HEADER)
 PROBABILITY_SUM = tl.constexpr(arithmetic.PROBABILITY_SUM)
 SCORES = 2**26  # held at once
 
@@ -126,6 +142,7 @@ _varying = triton.jit(do_not_specialize=["table_width", "first_head", "skip", "r
 def _scores(
     scores: tl.tensor,
     q: tl.tensor,
+    cap: tl.tensor,
     state: tl.tensor,
     table: tl.tensor,
     table_width: tl.tensor,
@@ -157,13 +174,24 @@ def _scores(
         sums = from_digits(high, middle, low, both, WIDE).to(tl.float32)
         scale = tl.div_rn(scale, tl.sqrt_rn(tl.full((), DIM, tl.float32)))
         result = (sums * tl.load(scales + start + key % PAGE, key < most, 0.0)) * scale
+        if cap is not None:
+            result = capped(result, tl.load(cap))
         tl.store(scores + (head * rows + row) * stride + key, result, key < seen)
 
 
 @triton.jit
-def _round_positive(x: tl.tensor) -> tl.tensor:
-    """From 2^23 on, a float32 is whole already."""
-    return tl.where(x < 8388608.0, (x + 8388608.0) - 8388608.0, x).to(tl.int32)
+def _first_seen(mask: tl.tensor, seen: tl.tensor, most: tl.tensor, window: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    """The first key in each row's window, which counts real tokens only. `mask` points to the first KEYS."""
+    keys, left = tl.arange(0, KEYS)[None, :], tl.zeros_like(seen) - window
+    for first in range(0, most, KEYS):
+        real = tl.load(mask + first, first + keys < most, 0) != 0
+        left += tl.sum((real & (first + keys < seen)).to(tl.int32), 1, keep_dims=True)
+    start = tl.zeros_like(seen)
+    for first in range(0, most, KEYS):
+        counted = (tl.load(mask + first, first + keys < most, 0) != 0).to(tl.int32)
+        start += tl.sum((tl.cumsum(counted, 1) <= left).to(tl.int32), 1, keep_dims=True)
+        left -= tl.sum(counted, 1, keep_dims=True)
+    return start
 
 
 @triton.jit
@@ -177,6 +205,8 @@ def _probabilities(
     factors: tl.tensor,
     mask: tl.tensor,
     mask_keys: tl.tensor,
+    window: tl.tensor,
+    sinks: tl.tensor,
     state: tl.tensor,
     table: tl.tensor,
     table_width: tl.tensor,
@@ -196,21 +226,28 @@ def _probabilities(
     _integers, v_scales = _head(state, first_head + head % kv_heads, 1, DIM)
     keys = tl.arange(0, KEYS)[None, :]
     scores += (head * rows + row) * stride + keys
-    mask += head // kv_heads * mask_keys + keys
+    mask += head // kv_heads * mask_keys + tl.load(sequence + 3) + keys
+    start = 0 if window is None else _first_seen(mask, seen, most, window, KEYS)
 
     tops = tl.full((ROWS, KEYS), float("-inf"), tl.float32)
     for first in range(0, most, KEYS):
-        visible = (first + keys < seen) & (tl.load(mask + first, first + keys < most, 0) != 0)
+        real = tl.load(mask + first, first + keys < most, 0) != 0
+        visible = (first + keys >= start) & (first + keys < seen) & real
         tops = tl.maximum(tops, tl.where(visible, tl.load(scores + first, first + keys < seen), float("-inf")))
     top = tl.max(tops, 1, keep_dims=True)
 
     peaks, parts = tl.zeros((ROWS, KEYS), tl.int32), tl.zeros((ROWS, KEYS), tl.int64)
+    if sinks is not None:
+        sink = tl.load(sinks + head % kv_heads * group + row % group)
+        top = tl.maximum(top, sink)
+        parts += tl.where(keys == 0, round_positive(exp(sink - top) * FIXED_ONE), 0)
     for first in range(0, most, KEYS):
-        visible = (first + keys < seen) & (tl.load(mask + first, first + keys < most, 0) != 0)
+        real = tl.load(mask + first, first + keys < most, 0) != 0
+        visible = (first + keys >= start) & (first + keys < seen) & real
         e = tl.where(visible, exp(tl.where(visible, tl.load(scores + first, first + keys < seen) - top, 0.0)), 0.0)
         slots = _page_start(sequence, first + keys, first + keys < most) + keys % PAGE
         weights = tl.where(visible, e * tl.load(v_scales + slots, first + keys < most, 0.0), 0.0)
-        peaks, parts = tl.maximum(peaks, magnitude(weights)), parts + _round_positive(e * FIXED_ONE)
+        peaks, parts = tl.maximum(peaks, magnitude(weights)), parts + round_positive(e * FIXED_ONE)
         tl.debug_barrier()  # several threads may have read one score
         tl.store(scores + first, weights, first + keys < seen)
     peak = at_least(tl.max(peaks, 1, keep_dims=True).to(tl.float32, bitcast=True), TINY)
@@ -219,11 +256,11 @@ def _probabilities(
 
     parts = tl.zeros((ROWS, KEYS), tl.int64)
     for first in range(0, most, KEYS):
-        parts += _round_positive(tl.load(scores + first, first + keys < seen, 0.0) * gain)
+        parts += round_positive(tl.load(scores + first, first + keys < seen, 0.0) * gain)
     ratio = tl.div_rn(PROBABILITY_SUM, _fixed_sum(parts))
 
     for first in range(0, most, KEYS):
-        whole = _round_positive((tl.load(scores + first, first + keys < seen, 0.0) * gain) * ratio)
+        whole = round_positive((tl.load(scores + first, first + keys < seen, 0.0) * gain) * ratio)
         tl.debug_barrier()
         tl.store(scores + first, whole.to(tl.float32, bitcast=True), first + keys < seen)
     tl.store(factors + head * rows + row, tl.div_rn(tl.div_rn(peak, ratio), denominator), row < rows)
@@ -280,12 +317,12 @@ def _describe(
 
 
 def device_table(slots: Slots) -> Tensor:
-    """`slots.table`. Of its header only the lengths are read here. A regular one is made in place, as `state` is."""
-    device, rows = slots.cache.scales.device, len(slots.spans)
+    """`slots.table` as [groups, sequences, width]. A regular one is made in place, as `state` is."""
+    device, shape = slots.cache.scales.device, (len(slots.cache.paging.slides), len(slots.spans), -1)
     if not slots.regular:
-        return torch.frombuffer(slots.table, dtype=torch.int64).view(rows, -1).to(device, non_blocking=True)
-    pages = torch.arange(slots.cache.capacity // layout.PAGE, device=device).view(rows, -1)
-    return pad(pages, (layout.HEADER, 0), value=slots.keys)
+        return torch.frombuffer(slots.table, dtype=torch.int64).view(shape).to(device, non_blocking=True)
+    pages = torch.arange(slots.cache.capacity // paging.PAGE, device=device).view(shape)
+    return pad(pad(pages, (1, 0)), (layout.HEADER - 1, 0), value=slots.keys)  # only the length and `skipped` are read
 
 
 class DeviceSlots(NamedTuple):
@@ -295,47 +332,54 @@ class DeviceSlots(NamedTuple):
     table: Tensor
     kv_heads: int
     head_dim: int
+    paging: Paging
 
     @classmethod
     def of(cls, cache: KVCache, table: Tensor) -> Self:
-        return cls(table.new_empty(3), table, cache.kv_heads, cache.head_dim).pointed_at(cache)
+        return cls(table.new_empty(3), table, cache.kv_heads, cache.head_dim, cache.paging).pointed_at(cache)
 
     def pointed_at(self, cache: KVCache) -> Self:
         launch(_describe, (1,), self.state, cache.capacity, cache.integers, cache.scales, num_warps=1)
         return self
 
-    def _place(self, layer: int) -> tuple[Tensor, Tensor, int, int]:
-        return self.state, self.table, self.table.shape[1], layer * self.kv_heads
+    def _place(self, home: Home) -> tuple[Tensor, Tensor, int, int]:
+        return self.state, self.table[home.group], self.table.shape[2], home.row * self.kv_heads
+
+    @property
+    def _held(self) -> int:
+        return (self.table.shape[2] - layout.HEADER) * paging.PAGE
 
     @property
     def _wide(self) -> int:
         return max(32, triton.next_power_of_2(self.head_dim))
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    def attend(self, home: Home, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
         """Adds k and v. The queries are their last tokens."""
         batch, tokens, _ = k.shape
         grid, sizes = (batch * self.kv_heads * triton.cdiv(tokens, 8), 2), (tokens, self.kv_heads)
-        launch(_store, grid, k, v, *self._place(layer), *sizes, DIM=self.head_dim, WIDE=self._wide, TOKENS=8)
-        step = max(1, SCORES // (batch * q.shape[2] // self.head_dim * mask.shape[1]))
+        launch(_store, grid, k, v, *self._place(home), *sizes, DIM=self.head_dim, WIDE=self._wide, TOKENS=8)
+        step = max(1, SCORES // (batch * q.shape[2] // self.head_dim * self._held))
         parts = [
-            self._attend(layer, q[:, first : first + step].contiguous(), mask, q.shape[1] - first)
+            self._attend(home, q[:, first : first + step].contiguous(), mask, scoring, q.shape[1] - first)
             for first in range(0, q.shape[1], step)
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
-    def _attend(self, layer: int, q: Tensor, mask: Tensor, skip: int) -> Tensor:
-        (batch, queries, width), dim, keys = q.shape, self.head_dim, mask.shape[1]
-        heads, group, stride = batch * self.kv_heads, width // dim // self.kv_heads, triton.cdiv(keys, 16) * 16
+    def _attend(self, home: Home, q: Tensor, mask: Tensor, scoring: Scoring, skip: int) -> Tensor:
+        (batch, queries, width), dim, keys = q.shape, self.head_dim, self._held
+        heads, group = batch * self.kv_heads, width // dim // self.kv_heads
         rows = queries * group
-        scores, factors, y = q.new_empty(heads, rows, stride), q.new_empty(heads, rows), torch.empty_like(q)
-        shared = (*self._place(layer), skip, rows, group, self.kv_heads, stride)
+        scores, factors, y = q.new_empty(heads, rows, keys), q.new_empty(heads, rows), torch.empty_like(q)
+        shared = (*self._place(home), skip, rows, group, self.kv_heads, keys)
         few = rows <= 16
 
         tile = 16 if few or dim > 128 else 64
         grid = (heads * triton.cdiv(rows, tile), triton.cdiv(keys, 64))
-        launch(_scores, grid, scores, q, *shared, DIM=dim, WIDE=self._wide, ROWS=tile, KEYS=64, num_warps=8)
+        launch(
+            _scores, grid, scores, q, scoring.cap, *shared, DIM=dim, WIDE=self._wide, ROWS=tile, KEYS=64, num_warps=8
+        )
         tile, chunk = (1, 2048) if few else (16, 128)
-        tensors = (scores, factors, mask, keys)
+        tensors = (scores, factors, mask, mask.shape[1], scoring.window, scoring.sinks)
         launch(_probabilities, (heads * triton.cdiv(rows, tile),), *tensors, *shared, dim, tile, chunk, num_warps=8)
         tile, dims, chunk = (4, 16, 256) if few else (16, min(self._wide, 64), 64)
         grid = (heads * triton.cdiv(rows, tile), triton.cdiv(dim, dims))

@@ -10,7 +10,7 @@ from ...formats import dense, packed
 from ...formats.dense import Dense8, Dense16
 from ...formats.packed import Packed
 from .launch import await_turn, launch
-from .scalars import exp, flush, polynomial
+from .scalars import capped, exp, flush, polynomial
 
 WORD = tl.constexpr(packed.WORD)
 GROUP = tl.constexpr(dense.GROUP)
@@ -44,17 +44,77 @@ def add(a: Tensor, b: Tensor) -> Tensor:
 
 
 @triton.jit
-def _gate(
-    y: tl.tensor, count: tl.tensor, gates: tl.tensor, up: tl.tensor, FLAT: tl.constexpr, OVERLAP: tl.constexpr
+def _scale(
+    y: tl.tensor, count: tl.tensor, x: tl.tensor, factor: tl.tensor, FLAT: tl.constexpr, OVERLAP: tl.constexpr
 ) -> None:
     places, inside = _places(count, FLAT, OVERLAP)
-    x = tl.load(gates + places, inside)
-    e = exp(-tl.abs(x))
-    tl.store(y + places, flush(tl.div_rn(tl.where(x < 0, x * e, x), e + 1.0) * tl.load(up + places, inside)), inside)
+    tl.store(y + places, flush(tl.load(x + places, inside) * tl.load(factor)), inside)
 
 
-def gate(x: Tensor, up: Tensor) -> Tensor:
-    return _flat(_gate, x.new_empty(x.shape), x, up)
+def scale(x: Tensor, factor: Tensor) -> Tensor:
+    return _flat(_scale, x.new_empty(x.shape), x, factor)
+
+
+@triton.jit
+def _cap(
+    y: tl.tensor, count: tl.tensor, x: tl.tensor, limit: tl.tensor, FLAT: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    places, inside = _places(count, FLAT, OVERLAP)
+    tl.store(y + places, capped(tl.load(x + places, inside), tl.load(limit)), inside)
+
+
+def cap(x: Tensor, limit: Tensor) -> Tensor:
+    return _flat(_cap, x.new_empty(x.shape), x, limit)
+
+
+@triton.jit
+def _gate(
+    y: tl.tensor,
+    count: tl.tensor,
+    gates: tl.tensor,
+    ups: tl.tensor,
+    curve: tl.tensor,
+    FLAT: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    places, inside = _places(count, FLAT, OVERLAP)
+    x, up = tl.load(gates + places, inside), tl.load(ups + places, inside)
+    z = x
+    if curve is not None:
+        limit = tl.load(curve + 2)
+        x, up = tl.where(x > limit, limit, x), tl.where(up > limit, limit, up)
+        z = (x * x * tl.load(curve + 1) + tl.load(curve)) * x
+        up = tl.where(up < -limit, -limit, up) + tl.load(curve + 3)
+    e = exp(-tl.abs(z))
+    tl.store(y + places, flush(tl.div_rn(tl.where(z < 0, x * e, x), e + 1.0) * up), inside)
+
+
+def gate(x: Tensor, up: Tensor, curve: Tensor | None = None) -> Tensor:
+    return _flat(_gate, x.new_empty(x.shape), x, up, curve)
+
+
+@triton.jit(do_not_specialize=["chosen"])
+def _mix_experts(
+    y: tl.tensor,
+    count: tl.tensor,
+    x: tl.tensor,
+    routes: tl.tensor,
+    n: tl.tensor,
+    chosen: tl.tensor,
+    FLAT: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    places, inside = _places(count, FLAT, OVERLAP)
+    x, shares = x + places // n * chosen * n + places % n, routes + (places // n * 2 + 1) * chosen
+    total = flush(tl.load(x, inside) * tl.load(shares, inside))
+    for j in range(1, chosen):
+        total = flush(total + flush(tl.load(x + j * n, inside) * tl.load(shares + j, inside)))
+    tl.store(y + places, total, inside)
+
+
+def mix(x: Tensor, routes: Tensor) -> Tensor:
+    n = x.shape[-1] // (chosen := routes.shape[-1] // 2)
+    return _flat(_mix_experts, x.new_empty(*x.shape[:-1], n), x, routes, n, chosen)
 
 
 @triton.jit
@@ -90,20 +150,22 @@ def _rotate(
     x: tl.tensor,
     cos_sin: tl.tensor,
     n: tl.tensor,
+    head_dim: tl.tensor,
     half: tl.tensor,
     FLAT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     places, inside = _places(count, FLAT, OVERLAP)
-    is_first = places // half % 2 == 0
-    cos_sin += places // n * 2 * half + places % half
-    own = tl.load(x + places, inside) * tl.load(cos_sin, inside)
-    other = tl.load(x + tl.where(is_first, places + half, places - half), inside) * tl.load(cos_sin + half, inside)
-    tl.store(y + places, flush(tl.where(is_first, own - other, own + other)), inside)
+    column, given = places % head_dim, tl.load(x + places, inside)
+    is_first, turns = column < half, inside & (column < 2 * half)
+    cos_sin += places // n * 2 * half + column % half
+    own = given * tl.load(cos_sin, turns)
+    other = tl.load(x + tl.where(is_first, places + half, places - half), turns) * tl.load(cos_sin + half, turns)
+    tl.store(y + places, flush(tl.where(turns, tl.where(is_first, own - other, own + other), given)), inside)
 
 
-def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
-    return _flat(_rotate, x.new_empty(x.shape), x, cos_sin, x.shape[-1], cos_sin.shape[-1] // 2)
+def rotate(x: Tensor, cos_sin: Tensor, head_dim: int) -> Tensor:
+    return _flat(_rotate, x.new_empty(x.shape), x, cos_sin, x.shape[-1], head_dim, cos_sin.shape[-1] // 2)
 
 
 def dense_operands(matrix: Packed) -> tuple[Tensor, Tensor | None]:

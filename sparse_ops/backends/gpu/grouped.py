@@ -9,7 +9,8 @@ from torch import Tensor
 from ...formats import packed
 from ...formats.grouped import Grouped
 from .launch import await_turn, launch
-from .rows import rescale
+from .routing import EVERY_ROW, Choice, chosen_rows
+from .rows import store_row_sums
 from .scalars import BLOCK, digits
 from .vectors import quantise
 
@@ -94,6 +95,10 @@ def _grouped_rows(
     group: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
+    routes: tl.tensor,
+    chosen: tl.tensor,
+    experts: tl.tensor,
+    pairs_an_input: tl.tensor,
     tokens: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
@@ -107,13 +112,16 @@ def _grouped_rows(
     rows = (tl.program_id(0) // tokens).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     sums = tl.zeros((ROWS, WORDS), tl.int64)
     await_turn(OVERLAP)
+    source, base, known = token // pairs_an_input, 0, True
+    if routes is not None:
+        base, known = chosen_rows(routes, token, chosen, experts, m)
+    own = base + tl.minimum(rows, m - 1)
     for first in range(0, tl.cdiv(n, WORD), WORDS):
         words, columns = first + tl.arange(0, WORDS), tl.arange(0, WORDS * WORD)[None, :] + first * WORD
-        weights = _integers(values, groups, blocks, levels, group, tl.minimum(rows, m - 1), words, n, BITS, PARTS)
-        products = weights * tl.load(x + token * n + columns, columns < n, 0).to(tl.int32)
+        weights = _integers(values, groups, blocks, levels, group, own, words, n, BITS, PARTS)
+        products = weights * tl.load(x + source * n + columns, columns < n, 0).to(tl.int32)
         sums += tl.sum(products.reshape(ROWS, WORDS, WORD), 2)
-    row_scales, row_bias = tl.load(scales + rows, rows < m), None if bias is None else tl.load(bias + rows, rows < m)
-    tl.store(y + token * m + rows, rescale(tl.sum(sums, 1), row_scales, tl.load(x_scales + token), row_bias), rows < m)
+    store_row_sums(y + token * m, tl.sum(sums, 1), scales, bias, tl.load(x_scales + source), base, rows, m, known)
 
 
 @triton.jit(do_not_specialize=["group", "first_row", "m"])
@@ -186,10 +194,10 @@ def _form(matrix: Grouped) -> tuple[int, int]:
     return matrix.bits, matrix.tensors["groups"].shape[1]
 
 
-def few_tokens(x: Tensor, matrix: Grouped, bias: Tensor | None) -> Tensor:
-    (tokens, n), m = x.shape, matrix.rows
+def few_tokens(x: Tensor, matrix: Grouped, bias: Tensor | None, choice: Choice = EVERY_ROW) -> Tensor:
+    tokens, n, m = len(x) * choice.pairs_an_input, x.shape[1], matrix.rows // choice.experts
     y, grid = x.new_empty(tokens, m), (triton.cdiv(m, FEW["ROWS"]) * tokens,)
-    tensors = (*quantise(x, n), y, *_stored(matrix), matrix.scales, bias)
+    tensors = (*quantise(x, n), y, *_stored(matrix), matrix.scales, bias, *choice)
     launch(_grouped_rows, grid, *tensors, tokens, m, n, *_form(matrix), **FEW)
     return y
 

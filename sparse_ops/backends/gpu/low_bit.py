@@ -9,6 +9,7 @@ from ... import byte_rule
 from ...formats.low_bit import Int8
 from ...formats.packed import padded
 from .launch import await_turn, launch
+from .routing import EVERY_ROW, Choice, chosen_rows
 from .rows import rescale
 from .scalars import PEAK, at_least, flush, gain_of, magnitude, nearest
 
@@ -112,6 +113,10 @@ def _byte_product(
     levels: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
+    routes: tl.tensor,
+    chosen: tl.tensor,
+    experts: tl.tensor,
+    pairs_an_input: tl.tensor,
     tokens: tl.tensor,
     m: tl.tensor,
     width: tl.tensor,
@@ -121,19 +126,25 @@ def _byte_product(
     RUNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    tile, token_tiles = tl.program_id(0).to(tl.int64), tl.cdiv(tokens, TOKENS)
+    TAKEN: tl.constexpr = TOKENS if routes is None else 1  # a pair has its weights to itself
+    tile, token_tiles = tl.program_id(0).to(tl.int64), tl.cdiv(tokens, TAKEN)
     rows = tile // token_tiles * ROWS + tl.arange(0, ROWS)[:, None]
-    token = tile % token_tiles * TOKENS + tl.arange(0, TOKENS)[None, :]
+    token = tile % token_tiles * TAKEN + tl.arange(0, TOKENS)[None, :]
+    wanted = (token < tokens) & (tl.arange(0, TOKENS)[None, :] < TAKEN)
     sums = tl.zeros((ROWS, TOKENS), tl.int32)
     await_turn(OVERLAP)
+    source, base, known = token // pairs_an_input, 0, True
+    if routes is not None:
+        base, known = chosen_rows(routes, tile % token_tiles, chosen, experts, m)
+    own = base + tl.minimum(rows, m - 1)
     for first in range(0, width, RUNS * RUN):
         columns = first + tl.arange(0, RUNS * RUN)
-        weights = _weights(values, tables, levels, tl.minimum(rows, m - 1), columns[None, :], width, BITS)
-        inputs = tl.load(x + token * width + columns[:, None], (token < tokens) & (columns < width)[:, None], 0)
+        weights = _weights(values, tables, levels, own, columns[None, :], width, BITS)
+        inputs = tl.load(x + source * width + columns[:, None], wanted & (columns < width)[:, None], 0)
         sums = tl.dot(weights, inputs, sums, out_dtype=tl.int32)
-    row_scales, row_bias = tl.load(scales + rows, rows < m), None if bias is None else tl.load(bias + rows, rows < m)
-    result = rescale(sums, row_scales, tl.load(x_scales + token, token < tokens), row_bias)
-    tl.store(y + token * m + rows, result, (rows < m) & (token < tokens))
+    row_bias = None if bias is None else tl.load(bias + own)
+    result = rescale(sums, tl.load(scales + own), tl.load(x_scales + source, wanted), row_bias)
+    tl.store(y + token * m + rows, tl.where(known, result, 0.0), (rows < m) & wanted)
 
 
 @triton.jit
@@ -166,13 +177,15 @@ def _stored(matrix: Int8) -> tuple[Tensor | None, ...]:
     return matrix.values, matrix.tensors.get("tables"), matrix.tensors.get("levels"), matrix.scales
 
 
-def product(x: Tensor, matrix: Int8, bias: Tensor | None) -> Tensor:
-    (tokens, n), m, width = x.shape, matrix.rows, padded(matrix.columns)
-    integers, scales, y = x.new_empty(tokens, width, dtype=torch.int8), x.new_empty(tokens), x.new_empty(tokens, m)
-    launch(_quantise_bytes, (tokens,), x, matrix.column_scales.view(torch.int16), integers, scales, n, width, RUNS=32)
-    tile = FEW if tokens <= FEW_TOKENS else MANY
-    grid = (triton.cdiv(m, tile["ROWS"]) * triton.cdiv(tokens, tile["TOKENS"]),)
-    launch(_byte_product, grid, integers, scales, y, *_stored(matrix), bias, tokens, m, width, matrix.bits, **tile)
+def product(x: Tensor, matrix: Int8, bias: Tensor | None, choice: Choice = EVERY_ROW) -> Tensor:
+    (inputs, n), m, width = x.shape, matrix.rows // choice.experts, padded(matrix.columns)
+    tokens = inputs * choice.pairs_an_input
+    integers, scales, y = x.new_empty(inputs, width, dtype=torch.int8), x.new_empty(inputs), x.new_empty(tokens, m)
+    launch(_quantise_bytes, (inputs,), x, matrix.column_scales.view(torch.int16), integers, scales, n, width, RUNS=32)
+    tile = FEW if tokens <= FEW_TOKENS or choice.routes is not None else MANY
+    grid = (triton.cdiv(m, tile["ROWS"]) * triton.cdiv(tokens, tile["TOKENS"] if choice.routes is None else 1),)
+    tensors = (integers, scales, y, *_stored(matrix), bias, *choice)
+    launch(_byte_product, grid, *tensors, tokens, m, width, matrix.bits, **tile)
     return y
 
 

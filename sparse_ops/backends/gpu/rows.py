@@ -8,6 +8,7 @@ from ...formats.packed import Packed
 from ...formats.runs import Runs
 from .elementwise import DENSE_8, GROUP, dense_operands, multipliers_at
 from .launch import await_turn, launch, prefetch
+from .routing import EVERY_ROW, Choice, chosen_rows
 from .scalars import BLOCK, gain_of, largest_block, magnitude, nearest, scale_of
 from .vectors import quantise
 
@@ -23,6 +24,24 @@ def rescale(sums: tl.tensor, row_scales: tl.tensor, token_scale: tl.tensor, bias
     if bias is not None:
         y += bias
     return y
+
+
+@triton.jit
+def store_row_sums(
+    y: tl.tensor,
+    sums: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    token_scale: tl.tensor,
+    base: tl.tensor,
+    rows: tl.tensor,
+    m: tl.tensor,
+    known: tl.tensor,
+) -> None:
+    """One token's. `rows` count from `base`."""
+    row_bias = None if bias is None else tl.load(bias + base + rows, rows < m)
+    result = rescale(sums, tl.load(scales + base + rows, rows < m), token_scale, row_bias)
+    tl.store(y + rows, tl.where(known, result, 0.0), rows < m)
 
 
 @triton.jit
@@ -57,6 +76,10 @@ def _sparse(
     offsets: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
+    routes: tl.tensor,
+    chosen: tl.tensor,
+    experts: tl.tensor,
+    pairs_an_input: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     WIDTH: tl.constexpr,
@@ -66,6 +89,12 @@ def _sparse(
 ) -> None:
     """`LANES` threads share a row, and each takes a run at a time. `x` is float32 unless `x_scales` is given."""
     token, first_row, thread = tl.program_id(1), tl.program_id(0) * ROWS, tl.arange(0, ROWS * LANES)
+    source, base, known = token, 0, True
+    if routes is not None:  # so the weights cannot be fetched early
+        await_turn(OVERLAP)
+        token = token + tl.program_id(2) * chosen
+        base, known = chosen_rows(routes, token, chosen, experts, m)
+        source, offsets = token // pairs_an_input, offsets + base
     run = tl.load(offsets + tl.minimum(first_row + thread // LANES, m)) + thread % LANES
     last = tl.load(offsets + tl.minimum(first_row + thread // LANES + 1, m))
     first = tl.load(offsets + first_row)
@@ -77,15 +106,14 @@ def _sparse(
     longest = tl.max(last - run)
     await_turn(OVERLAP)
 
-    rows, x = first_row + tl.arange(0, ROWS), x + token * n
-    row_scales, row_bias = tl.load(scales + rows, rows < m), None if bias is None else tl.load(bias + rows, rows < m)
+    rows, x = first_row + tl.arange(0, ROWS), x + source * n
     if x_scales is None:
         vector = tl.load(x + tl.arange(0, WIDTH), tl.arange(0, WIDTH) < n, 0.0)
         gain = gain_of(tl.max(magnitude(vector)))
         token_scale = scale_of(largest_block(vector, gain), gain)
         integers = nearest(tl.div_rn(vector, token_scale)).to(tl.int16)
     else:
-        token_scale = tl.load(x_scales + token)
+        token_scale = tl.load(x_scales + source)
 
     sums = tl.zeros((ROWS * LANES,), tl.int64)
     for _ in range(0, longest, LANES):
@@ -100,17 +128,17 @@ def _sparse(
         else:
             picked = tl.load(x + columns)
         sums += tl.sum(tl.sum(picked.to(tl.int32) * weights.to(tl.int32), 2), 1)
-    result = rescale(tl.sum(sums.reshape(ROWS, LANES), 1), row_scales, token_scale, row_bias)
-    tl.store(y + token * m + rows, result, rows < m)
+    store_row_sums(y + token * m, tl.sum(sums.reshape(ROWS, LANES), 1), scales, bias, token_scale, base, rows, m, known)
 
 
-def sparse_product(x: Tensor, runs: Runs, scales: Tensor, bias: Tensor | None) -> Tensor:
-    (tokens, n), m = x.shape, len(scales)
+def sparse_product(x: Tensor, runs: Runs, scales: Tensor, bias: Tensor | None, choice: Choice = EVERY_ROW) -> Tensor:
+    tokens, n, m = len(x) * choice.pairs_an_input, x.shape[1], len(scales) // choice.experts
     y, width, rows = x.new_empty(tokens, m), max(1024, triton.next_power_of_2(n)), 32 if m > 2048 or n < 2048 else 8
     inputs, width = ((x, None), width) if n <= FUSED_WIDTH else (quantise(x, n), 0)
-    tensors = (*inputs, y, runs.values, runs.steps, runs.starts, runs.offsets, scales, bias)
+    tensors = (*inputs, y, runs.values, runs.steps, runs.starts, runs.offsets, scales, bias, *choice)
     sizes = (m, n, width, rows, THREADS // rows)
-    launch(_sparse, (triton.cdiv(m, rows), tokens), *tensors, *sizes, num_warps=THREADS // 32, num_stages=1)
+    grid = (tokens,) if choice.routes is None else (choice.chosen, tokens // choice.chosen)
+    launch(_sparse, (triton.cdiv(m, rows), *grid), *tensors, *sizes, num_warps=THREADS // 32, num_stages=1)
     return y
 
 
@@ -123,6 +151,10 @@ def _dense(
     multipliers: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
+    routes: tl.tensor,
+    chosen: tl.tensor,
+    experts: tl.tensor,
+    pairs_an_input: tl.tensor,
     tokens: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
@@ -136,22 +168,24 @@ def _dense(
     OWN: tl.constexpr = GROUP if TAG == DENSE_8 else 8  # columns in one thread's 16 bytes
     sums = tl.zeros((ROWS, BLOCKS * BLOCK // OWN), tl.int64)
     await_turn(OVERLAP)
+    source, base, known = token // pairs_an_input, 0, True
+    if routes is not None:
+        base, known = chosen_rows(routes, token, chosen, experts, m)
     for first in range(0, n, BLOCKS * BLOCK):
-        columns = first + tl.arange(0, BLOCKS * BLOCK)[None, :]
-        weights = tl.load(values + rows[:, None] * n + columns, (rows < m)[:, None] & (columns < n), 0).to(tl.int32)
-        products = weights * tl.load(x + token * n + columns, columns < n, 0).to(tl.int32)
+        columns, own = first + tl.arange(0, BLOCKS * BLOCK)[None, :], base + rows[:, None]
+        weights = tl.load(values + own * n + columns, (rows < m)[:, None] & (columns < n), 0).to(tl.int32)
+        products = weights * tl.load(x + source * n + columns, columns < n, 0).to(tl.int32)
         parts = tl.sum(products.reshape(ROWS, BLOCKS * BLOCK // OWN, OWN), 2)
         if TAG == DENSE_8:
             starts = first + tl.arange(0, BLOCKS * BLOCK // OWN)[None, :] * OWN
-            parts *= multipliers_at(multipliers, rows[:, None], starts, n, (rows < m)[:, None] & (starts < n))
+            parts *= multipliers_at(multipliers, own, starts, n, (rows < m)[:, None] & (starts < n))
         sums += parts
-    row_scales, row_bias = tl.load(scales + rows, rows < m), None if bias is None else tl.load(bias + rows, rows < m)
-    tl.store(y + token * m + rows, rescale(tl.sum(sums, 1), row_scales, tl.load(x_scales + token), row_bias), rows < m)
+    store_row_sums(y + token * m, tl.sum(sums, 1), scales, bias, tl.load(x_scales + source), base, rows, m, known)
 
 
-def dense_product(x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
-    (tokens, n), m = x.shape, matrix.rows
+def dense_product(x: Tensor, matrix: Packed, bias: Tensor | None, choice: Choice = EVERY_ROW) -> Tensor:
+    tokens, n, m = len(x) * choice.pairs_an_input, x.shape[1], matrix.rows // choice.experts
     y = x.new_empty(tokens, m)
-    tensors = (*quantise(x, n), y, *dense_operands(matrix), matrix.scales, bias)
+    tensors = (*quantise(x, n), y, *dense_operands(matrix), matrix.scales, bias, *choice)
     launch(_dense, (triton.cdiv(m, DENSE["ROWS"]) * tokens,), *tensors, tokens, m, n, matrix.TAG, **DENSE)
     return y

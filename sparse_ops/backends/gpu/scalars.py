@@ -14,6 +14,7 @@ EXP_FLOOR = tl.constexpr(arithmetic.EXP_FLOOR)
 LOG2_E = tl.constexpr(arithmetic.LOG2_E)
 LN2_HIGH = tl.constexpr(arithmetic.LN2_HIGH)
 LN2_LOW = tl.constexpr(arithmetic.LN2_LOW)
+FIXED_ONE = tl.constexpr(arithmetic.FIXED_ONE)
 EXP_TERMS = tl.constexpr(tuple(arithmetic.EXP_TERMS))
 
 
@@ -79,6 +80,19 @@ def exp(x: tl.tensor) -> tl.tensor:
     rest = (clamped - k * LN2_HIGH) - k * LN2_LOW
     power = ((halvings + 127) << 23).to(tl.float32, bitcast=True)
     return tl.where(x < EXP_FLOOR, 0.0, polynomial(rest, EXP_TERMS, 7) * power)
+
+
+@triton.jit
+def capped(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    e = exp(tl.div_rn(tl.abs(x), limit) * -2.0)
+    size = tl.div_rn(1.0 - e, e + 1.0) * limit
+    return flush(tl.where(x < 0, -size, size))
+
+
+@triton.jit
+def round_positive(x: tl.tensor) -> tl.tensor:
+    """From 2^23 on, a float32 is whole already."""
+    return tl.where(x < 8388608.0, (x + 8388608.0) - 8388608.0, x).to(tl.int32)
 
 
 @triton.jit

@@ -10,12 +10,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...arithmetic import Scoring
 from ...batch import Value
 from ...errors import BadInput
 from ...formats.packed import Packed, slack, with_slack
+from ...paging import Home
 
-Op = IntEnum("Op", "EMBED LINEAR RMS_NORM ROTARY ROTATE STORE ATTEND GATE ADD MEASURE PRODUCT TOTAL EVALUATE", start=0)
-SIZES, OPERANDS = 10, 9
+Op = IntEnum(
+    "Op",
+    "EMBED LINEAR RMS_NORM ROTARY ROTATE STORE ATTEND GATE ADD SCALE CAP COLUMNS ROUTE INDEXED MIX MEASURE "
+    "PRODUCT TOTAL EVALUATE",
+    start=0,
+)
+SIZES, OPERANDS = 10, 10
+MATRIX_SIZES, MATRIX_OPERANDS = 7, 6  # the most that a format has
 
 
 class Padded(NamedTuple):
@@ -66,6 +74,11 @@ def matrix_operands(m: Packed) -> list[Any]:
     return [as_operand(m.scales), *map(operand, ("values", *m.OPERANDS))]
 
 
+def attention_sizes(q: Value, k: Value, head_dim: int, home: Home, scoring: Scoring) -> tuple[int, ...]:
+    """Of both STORE and ATTEND."""
+    return head_dim, k.shape[-1] // head_dim, home.row, home.group, q.shape[-1] // head_dim, scoring.window or 0
+
+
 class Assembler(ABC):
     """A back end but for attention, whose cache is a tensor to one subclass and a placeholder to the other."""
 
@@ -81,12 +94,28 @@ class Assembler(ABC):
         sizes, others = matrix.sizes, [as_operand(bias), *matrix_operands(matrix)]
         return self.emit(Op.LINEAR, sizes, as_operand(x), matrix.rows, others)
 
+    def indexed(self, x: Value, routes: Value, matrix: Packed, bias: Tensor | None, experts: int) -> Value:
+        chosen, stored = routes.shape[-1] // 2, matrix_operands(matrix)
+        sizes = (*matrix.sizes, *[0] * (MATRIX_SIZES - len(matrix.sizes)), experts, chosen, x.shape[-1])
+        others = [as_operand(bias), *stored, *[None] * (MATRIX_OPERANDS - len(stored)), as_operand(routes)]
+        return self.emit(Op.INDEXED, sizes, as_operand(x), chosen * (matrix.rows // experts), others)
+
+    def route(self, logits: Value, chosen: int, among: int) -> Value:
+        return self.emit(Op.ROUTE, (logits.shape[-1], chosen, among), as_operand(logits), 2 * chosen, [])
+
+    def mix(self, y: Value, routes: Value) -> Value:
+        chosen = routes.shape[-1] // 2
+        return self.emit(Op.MIX, (y.shape[-1], chosen), as_operand(y), y.shape[-1] // chosen, [as_operand(routes)])
+
+    def columns(self, x: Value, first: int, count: int) -> Value:
+        return self.emit(Op.COLUMNS, (x.shape[-1], first, count), as_operand(x), count, [])
+
     def rotary(self, positions: Value, frequencies: Tensor, amplitude: Tensor) -> Value:
         head_dim, others = 2 * len(frequencies), [as_operand(frequencies), as_operand(amplitude)]
         return self.emit(Op.ROTARY, (head_dim,), as_operand(positions, torch.int64), head_dim, others)
 
-    def _elementwise(self, op: Op, x: Value, *others: Value) -> Value:
-        sizes = (x.shape[-1], others[0].shape[-1])
+    def _elementwise(self, op: Op, x: Value, *others: Value, head_dim: int | None = None) -> Value:
+        sizes = (x.shape[-1], others[0].shape[-1], head_dim or others[0].shape[-1])
         return self.emit(op, sizes, as_operand(x), x.shape[-1], [as_operand(other) for other in others])
 
     def rms_norm(self, x: Value, weight: Tensor, eps: Tensor) -> Value:
@@ -94,11 +123,17 @@ class Assembler(ABC):
 
     head_norm = rms_norm  # the instruction takes each run of x that is as long as the weight
 
-    def rotate(self, x: Value, cos_sin: Value) -> Value:
-        return self._elementwise(Op.ROTATE, x, cos_sin)
+    def rotate(self, x: Value, cos_sin: Value, head_dim: int | None = None) -> Value:
+        return self._elementwise(Op.ROTATE, x, cos_sin, head_dim=head_dim)
 
-    def gate(self, x: Value, up: Value) -> Value:
-        return self._elementwise(Op.GATE, x, up)
+    def gate(self, x: Value, up: Value, curve: Tensor | None = None) -> Value:
+        return self._elementwise(Op.GATE, x, up, curve)
+
+    def scale(self, x: Value, factor: Tensor) -> Value:
+        return self._elementwise(Op.SCALE, x, factor)
+
+    def cap(self, x: Value, limit: Tensor) -> Value:
+        return self._elementwise(Op.CAP, x, limit)
 
     def add(self, a: Value, b: Value) -> Value:
         return self._elementwise(Op.ADD, a, b)

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...arithmetic import PLAIN, Scoring
 from ...batch import Batch
-from ...cache import Slots
 from ...errors import BadInput
+from ...slots import Slots
 from . import _core  # type: ignore[attr-defined]
-from .assembler import Assembler, Op, as_operand, buffer, lone_instruction
+from .assembler import Assembler, Op, as_operand, attention_sizes, buffer, lone_instruction
 
-Shape = tuple[int, int, int, int]  # as in csrc/program.h
+Shape = tuple[int, int, int, int, int]  # as in csrc/program.h
 PRODUCT_KERNELS = (
     "sparse rows",
     "sparse tiles",
@@ -32,7 +33,7 @@ def instruction_sets() -> list[str]:
 
 
 def step_shape(tokens: int, slots: Slots) -> Shape:
-    return tokens, len(slots.spans), slots.keys, slots.cache.capacity
+    return tokens, len(slots.spans), slots.keys, slots.held, slots.cache.capacity
 
 
 def mask_operand(mask: Tensor | None, slots: Slots) -> Tensor | None:
@@ -71,15 +72,19 @@ class Native(Assembler):
         leading = x.shape[:-1] if x.is_floating_point() else x.shape
         y = x.new_empty(*leading, width, dtype=torch.float32)
         if tokens := leading.numel():
-            self._run_one(op, sizes, [x, y, *others], (tokens, 0, 0, 0))
+            self._run_one(op, sizes, [x, y, *others], (tokens, 0, 0, 0, 0))
         return y
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, layer: int, head_dim: int) -> Tensor:
-        stored, asked, layer = batch.place(q, k, layer, head_dim)
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, layer: int, head_dim: int, scoring: Scoring = PLAIN
+    ) -> Tensor:
+        stored, asked, home = batch.place(q, k, layer, head_dim, scoring.window)
         cache, y = stored.cache, q.new_empty(q.shape, dtype=torch.float32)
-        sizes = (cache.head_dim, cache.kv_heads, layer, q.shape[2] // cache.head_dim)
+        cache.check_heads(k.shape[2] // head_dim, head_dim)
+        sizes = attention_sizes(q, k, head_dim, home, scoring)
         operands = [as_operand(k), as_operand(v), cache.integers, cache.scales, stored.table]
         self._run_one(Op.STORE, sizes, operands, step_shape(k.shape[0] * k.shape[1], stored))
         operands = [as_operand(q), y, cache.integers, cache.scales, asked.table, mask_operand(batch.mask, asked)]
+        operands += map(as_operand, (scoring.cap, scoring.sinks))
         self._run_one(Op.ATTEND, sizes, operands, step_shape(q.shape[0] * q.shape[1], asked))
         return y

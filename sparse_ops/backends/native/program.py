@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...arithmetic import PLAIN, Scoring
 from ...batch import Batch, Value
-from ...cache import Slots
 from ...dispatch import use_backend
-from .assembler import Assembler, Op, as_operand, buffer, encode
+from ...paging import Paging
+from ...slots import Slots
+from .assembler import Assembler, Op, as_operand, attention_sizes, buffer, encode
 from .eager import Native, mask_operand, step_shape
 
 # The buffers that change with each call come first in the table.
@@ -41,7 +43,8 @@ class Recorded(NamedTuple):
 class Recorder(Assembler):
     """The back end that a module sees while it is recorded."""
 
-    def __init__(self) -> None:
+    def __init__(self, paging: Paging) -> None:
+        self.paging = paging
         self.recorded: list[Recorded] = []
 
     def _record(self, op: Op, sizes: tuple[int, ...], operands: list[Any]) -> int:
@@ -54,11 +57,14 @@ class Recorder(Assembler):
         y.stage = self._record(op, sizes, [x, y, *others])
         return y
 
-    def attend(self, q: Register, k: Register, v: Register, batch: Batch, layer: int, head_dim: int) -> Register:
-        sizes, heads = (head_dim, k.shape[-1] // head_dim, layer), q.shape[-1] // head_dim
+    def attend(
+        self, q: Register, k: Register, v: Register, batch: Batch, layer: int, head_dim: int, scoring: Scoring = PLAIN
+    ) -> Register:
+        sizes = attention_sizes(q, k, head_dim, self.paging.home(layer, scoring.window), scoring)
         cache = [Register(number=number) for number in (CACHE, CACHE_SCALES, TABLE)]
         cache[0].stage = self._record(Op.STORE, sizes, [k, v, *cache])
-        return self.emit(Op.ATTEND, (*sizes, heads), q, q.shape[-1], [*cache, batch.mask])
+        others = [*cache, batch.mask, as_operand(scoring.cap), as_operand(scoring.sinks)]
+        return self.emit(Op.ATTEND, sizes, q, q.shape[-1], others)
 
 
 def _share_buffers(recorded: list[Recorded]) -> list[int]:
@@ -81,10 +87,10 @@ def _share_buffers(recorded: list[Recorded]) -> list[int]:
 
 
 class Program:
-    """`forward(tokens, batch)` as one list of instructions, for any batch that has a cache."""
+    """`forward(tokens, batch)` as one list of instructions, for any batch whose cache has that paging."""
 
-    def __init__(self, forward: Callable[[Value, Batch], Value], token_width: int) -> None:
-        with use_backend(recorder := Recorder()):
+    def __init__(self, forward: Callable[[Value, Batch], Value], token_width: int, paging: Paging) -> None:
+        with use_backend(recorder := Recorder(paging)):
             batch = Batch(Register(number=POSITIONS), Register(number=MASK))
             output = forward(Register((token_width,), number=TOKENS), batch)
         output.number, self.width = OUTPUT, output.shape[0]

@@ -39,6 +39,17 @@ Head head_of(const Step& s, const Shape& shape, const Sequence& sequence, Index 
     return {s.head_dim, padded, keys, keys + shape.capacity * padded, scales, scales + shape.capacity, sequence.pages()};
 }
 
+// Numbers the sequence's real tokens, from the page on which its first query's window starts. Padding gets the
+// negative of the count so far. Returns that page's first key.
+Index rank_keys(const Step& s, const Sequence& sequence, const int64_t* mask, int32_t* ranks) {
+    Index first = s.window ? sequence.length - sequence.count : 0;
+    for (Index seen = 0; first > 0 && seen < s.window; first--) seen += !mask || mask[first - 1];
+    first -= first % PAGE;
+    int32_t count = 0;
+    for (Index key = first; key < sequence.length; key++) ranks[key] = !mask || mask[key] ? ++count : -count;
+    return first;
+}
+
 }  // namespace
 
 void rotary(const Step& s, const Worker& w) {
@@ -83,8 +94,9 @@ void attend(const Step& s, const Worker& w) {
     Index tasks = 0;
     for (Index i = 0; i < shape.sequences; i++) tasks += tiles_of(i) * s.kv_heads;
 
-    int32_t* mask = reinterpret_cast<int32_t*>(w.own + attend_scratch(shape.keys));
-    Index index = 0, start = 0, masked = -1;  // the present sequence, its first task, and the one whose mask is there
+    int32_t* ranks = reinterpret_cast<int32_t*>(w.own + attend_scratch(shape.held));
+    Index index = 0, start = 0;        // the present sequence, and its first task
+    Index ranked = -1, first_key = 0;  // the one whose ranks are there, and from where
     w.team.share_items(tasks, [&](Index task) {
         if (task < start) index = start = 0;
         while (task >= start + tiles_of(index) * s.kv_heads) start += tiles_of(index++) * s.kv_heads;
@@ -93,17 +105,27 @@ void attend(const Step& s, const Worker& w) {
         const Index first = (tiles - 1 - (task - start) % tiles) * tile;  // the longest first
         Queries queries;
         queries.count = std::min(tile, sequence.count * group - first);
-        queries.mask = mask;
-        if (std::exchange(masked, index) != index)
-            for (Index key = 0; key < sequence.length; key++) mask[key] = !s.mask || s.mask[index * shape.keys + key];
+        queries.cap = s.cap;
+        if (std::exchange(ranked, index) != index)
+            first_key = rank_keys(s, sequence, s.mask ? s.mask + index * shape.keys + sequence.skipped : nullptr, ranks);
         for (Index r = 0; r < queries.count; r++) {
             const Index t = (first + r) / group, head = kv_head * group + (first + r) % group;
             const Index at = ((sequence.first + t) * s.heads + head) * s.head_dim;
             queries.q[r] = s.x + at;
             queries.y[r] = s.y + at;
             queries.end[r] = sequence.length - sequence.count + t + 1;
+            queries.after[r] = s.window ? std::max<Index>(0, std::abs(ranks[queries.end[r] - 1]) - s.window) : 0;
+            queries.sinks[r] = s.sinks ? s.sinks[head] : -INFINITY;
         }
-        w.kernels.attend(head_of(s, shape, sequence, kv_head), queries, w.own);
+        // The kernel starts at the first page that any of these queries sees.
+        Index skipped = first_key;
+        while (s.window && skipped + PAGE < queries.end[0] && std::abs(ranks[skipped + PAGE - 1]) <= queries.after[0])
+            skipped += PAGE;
+        Head seen = head_of(s, shape, sequence, kv_head);
+        seen.pages += skipped / PAGE;
+        queries.ranks = ranks + skipped;
+        for (Index r = 0; r < queries.count; r++) queries.end[r] -= skipped;
+        w.kernels.attend(seen, queries, w.own);
     });
 }
 

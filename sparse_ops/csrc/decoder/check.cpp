@@ -70,13 +70,16 @@ void check_cache(Step& s, const Operands& in, const Shape& shape) {
     s.cache = in.array<int16_t>(2, layer + 1, scales * padded, "cache") + layer * scales * padded;
     s.cache_scales = in.array<float>(3, layer + 1, scales, "cache scales") + layer * scales;
 
-    require(shape.sequences > 0 && shape.keys > 0 && shape.keys <= MAX_KEYS, "batch");
-    s.table_width = 3 + ceil_div(shape.keys, PAGE);
-    s.table = in.array<int64_t>(4, shape.sequences, s.table_width, "table of sequences");
+    require(shape.sequences > 0 && shape.sequences <= shape.tokens, "batch");
+    require(shape.held > 0 && shape.held <= shape.keys && shape.keys <= MAX_KEYS, "batch");
+    s.table_width = sizeof(Sequence) / sizeof(int64_t) + ceil_div(shape.held, PAGE);
+    const Index group = in.size(3, MAX_ROWS, "group of layers", 0), entries = shape.sequences * s.table_width;
+    s.table = in.array<int64_t>(4, group + 1, entries, "table of sequences") + group * entries;
     Index tokens = 0;
     for (Index i = 0; i < shape.sequences; i++) {
         const Sequence& one = s.sequence(i);
-        require(one.first == tokens && one.count > 0 && one.count <= one.length && one.length <= shape.keys, "sequence");
+        require(one.first == tokens && one.count > 0 && one.count <= one.length && one.length <= shape.held, "sequence");
+        require(one.skipped >= 0 && one.skipped <= shape.keys - one.length, "sequence");
         for (Index page = 0; page < ceil_div(one.length, PAGE); page++)
             require(one.pages()[page] >= 0 && one.pages()[page] < shape.capacity / PAGE, "page");
         tokens += one.count;
@@ -131,14 +134,52 @@ Step check(const Operands& in, const Shape& shape) {
         break;
     case ATTEND:
         check_cache(s, in, shape);
-        s.heads = in.size(3, MAX_WIDTH / s.head_dim, "number of heads");
+        s.heads = in.size(4, MAX_WIDTH / s.head_dim, "number of heads");
         require(s.heads % s.kv_heads == 0, "number of heads");
         s.x = activations(0, s.heads * s.head_dim);
         s.y = activations(1, s.heads * s.head_dim);
         if (in.has(5)) s.mask = in.array<int64_t>(5, shape.sequences, shape.keys, "attention mask");
+        s.window = in.size(5, MAX_KEYS, "window", 0);
+        if (in.has(6)) s.cap = in.array<float>(6, 1, 1, "cap");
+        if (in.has(7)) s.sinks = in.array<float>(7, 1, s.heads, "sinks");
+        break;
+    case INDEXED:
+        s.matrix = check_matrix(in);
+        s.experts = in.size(7, MAX_EXPERTS, "number of experts");
+        s.chosen = in.size(8, MAX_EXPERTS, "number of chosen experts");
+        s.width = in.size(9, MAX_ROWS, "width");
+        require(s.matrix.rows % s.experts == 0 && tokens * s.chosen <= INT32_MAX, "number of experts");
+        require(s.width == s.matrix.columns || s.width == s.chosen * s.matrix.columns, "width");
+        s.x = activations(0, s.width);
+        s.y = activations(1, s.chosen * (s.matrix.rows / s.experts));
+        if (in.has(2)) s.other = in.array<float>(2, 1, s.matrix.rows, "bias");
+        s.routes = activations(9, 2 * s.chosen);
+        break;
+    case ROUTE:
+        s.width = in.size(0, MAX_EXPERTS, "number of experts");
+        s.chosen = in.size(1, s.width, "number of chosen experts");
+        s.among = in.size(2, s.width, "number of shares");
+        require(s.among == s.chosen || s.among == s.width, "number of shares");
+        s.x = activations(0, s.width);
+        s.y = activations(1, 2 * s.chosen);
+        break;
+    case MIX:
+        s.width = in.size(0, MAX_ROWS, "width");
+        s.chosen = in.size(1, MAX_EXPERTS, "number of chosen experts");
+        require(s.width % s.chosen == 0, "width");
+        s.x = activations(0, s.width);
+        s.y = activations(1, s.width / s.chosen);
+        s.routes = activations(2, 2 * s.chosen);
+        break;
+    case COLUMNS:
+        s.width = in.size(0, MAX_ROWS, "width");
+        s.first = in.size(1, s.width, "first column", 0);
+        s.count = in.size(2, s.width - s.first, "number of columns");
+        s.x = activations(0, s.width);
+        s.y = activations(1, s.count);
         break;
     default:
-        s.width = in.size(0, MAX_WIDTH, "width");
+        s.width = in.size(0, s.op == RMS_NORM ? MAX_WIDTH : MAX_ROWS, "width");
         s.x = activations(0, s.width);
         s.y = activations(1, s.width);
         if (s.op == RMS_NORM) {
@@ -147,11 +188,15 @@ Step check(const Operands& in, const Shape& shape) {
             s.other = in.array<float>(2, 1, s.head_dim, "norm weight");
             s.constant = *in.array<float>(3, 1, 1, "epsilon");
         } else if (s.op == ROTATE) {
-            s.head_dim = in.size(1, MAX_HEAD_DIM, "head size");
-            require(s.head_dim % 2 == 0 && s.width % s.head_dim == 0, "head size");
-            s.other = activations(2, s.head_dim);
+            s.head_dim = in.size(2, MAX_HEAD_DIM, "head size");
+            s.count = in.size(1, s.head_dim, "head size");
+            require(s.count % 2 == 0 && s.width % s.head_dim == 0, "head size");
+            s.other = activations(2, s.count);
+        } else if (s.op == SCALE || s.op == CAP) {
+            s.constant = *in.array<float>(2, 1, 1, "factor or limit");
         } else {
             s.other = activations(2, s.width);
+            if (s.op == GATE && in.has(3)) s.curve = in.array<float>(3, 1, 4, "curve");
         }
     }
     return s;

@@ -20,11 +20,13 @@ template <int ROWS> void score_keys(const Head& head, const Queries& queries, In
                                               broadcast_pair(q[r] + i));
         UNROLL for (int v = 0; v < 2; v++) {
             const Index first = key + v * LANES;
-            Ints real = load<Ints>(queries.mask + first);
+            Ints ranks = load<Ints>(queries.ranks + first);
             Ints place = counting<Ints, LANES>() + int32_t(first);
             Floats key_scales = load<Floats>(head.key_scales + slot + v * LANES), hidden = Floats{} - __builtin_inff();
             UNROLL for (int r = 0; r < ROWS; r++) {
-                Floats score = real != 0 ? to_floats(sums[r][v]) * key_scales * query_scale[r] : hidden;
+                Floats score = to_floats(sums[r][v]) * key_scales * query_scale[r];
+                if (queries.cap) score = capped(score, *queries.cap);
+                score = ranks > queries.after[r] ? score : hidden;
                 store(scores + r * keys + first, place < int32_t(queries.end[r]) ? score : hidden);
             }
         }
@@ -47,14 +49,15 @@ struct FixedSum {
 };
 
 // Turns a row of scores into the two digits of each probability. Returns the scale of their sums.
-INLINE float weigh_keys(float* scores, Index keys, const Head& head, int16_t* high, int16_t* low) {
+INLINE float weigh_keys(float* scores, Index keys, const Head& head, float sink, int16_t* high, int16_t* low) {
     const float hidden = -__builtin_inff();
     Floats tops = Floats{} + hidden;
     for (Index i = 0; i < keys; i += LANES) tops = greater(load<Floats>(scores + i), tops);
-    float top = hidden;
+    float top = sink;
     UNROLL for (int i = 0; i < LANES; i++) top = greater(tops[i], top);
 
     FixedSum denominator, mass;
+    if (sink != hidden) denominator.add(Floats{exp_nonpositive(Floats{sink - top})[0] * FIXED_ONE});
     Ints peaks{};
     for (Index i = 0; i < keys; i += LANES) {
         Floats score = load<Floats>(scores + i);
@@ -113,7 +116,8 @@ void attend(const Head& head, const Queries& queries, void* scratch) {
         float scales[ROWS];
         score_keys<ROWS>(head, queries, keys, scores);
         for (int r = 0; r < ROWS; r++)
-            scales[r] = weigh_keys(scores + r * keys, keys, head, digits + 2 * r * keys, digits + (2 * r + 1) * keys);
+            scales[r] = weigh_keys(scores + r * keys, keys, head, queries.sinks[r], digits + 2 * r * keys,
+                                   digits + (2 * r + 1) * keys);
         for (Index dim = 0; dim < head.dim; dim += VECTORS * LANES)
             with_constant<VECTORS>(ceil_div(head.dim - dim, LANES), [&](auto vectors) {
                 mix_values<ROWS, vectors>(head, queries, keys, dim, digits, scales);

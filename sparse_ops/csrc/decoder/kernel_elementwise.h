@@ -62,9 +62,11 @@ void rms_norm(const float* x, Index n, const float* weight, float eps, float* y)
         store_some(y + i, flush(load_some(x + i, n - i) / rms * load_some(weight + i, n - i)), n - i);
 }
 
-void rotate(const float* x, Index n, const float* cos_sin, Index head_dim, float* y) {
-    Index half = head_dim / 2;
-    for (Index head = 0; head < n; head += head_dim)
+void rotate(const float* x, Index n, const float* cos_sin, Index turned, Index head_dim, float* y) {
+    Index half = turned / 2;
+    for (Index head = 0; head < n; head += head_dim) {
+        for (Index i = turned; i < head_dim; i += LANES)
+            store_some(y + head + i, flush(load_some(x + head + i, head_dim - i)), head_dim - i);
         for (Index i = 0; i < half; i += LANES) {
             Index left = half - i;
             Floats first = load_some(x + head + i, left), second = load_some(x + head + half + i, left);
@@ -72,13 +74,37 @@ void rotate(const float* x, Index n, const float* cos_sin, Index head_dim, float
             store_some(y + head + i, flush(first * cos - second * sin), left);
             store_some(y + head + half + i, flush(second * cos + first * sin), left);
         }
+    }
 }
 
-void gate(const float* x, const float* up, Index n, float* y) {
+INLINE Floats gated(Floats x, Floats z, Floats up) {
+    Floats e = exp_nonpositive(-Floats(magnitude_bits(z)));
+    return flush((z < 0.0f ? x * e : x) / (e + 1.0f) * up);
+}
+
+void gate(const float* x, const float* up, Index n, const float* curve, float* y) {
     for (Index i = 0; i < n; i += LANES) {
-        Floats v = load_some(x + i, n - i), e = exp_nonpositive(-Floats(magnitude_bits(v)));
-        store_some(y + i, flush((v < 0.0f ? v * e : v) / (e + 1.0f) * load_some(up + i, n - i)), n - i);
+        Floats v = load_some(x + i, n - i), z = v, u = load_some(up + i, n - i);
+        if (curve) {
+            const Floats limit = Floats{} + curve[2];
+            v = lesser(limit, v), u = greater(-limit, lesser(limit, u)) + curve[3];
+            z = (v * v * curve[1] + curve[0]) * v;
+        }
+        store_some(y + i, gated(v, z, u), n - i);
     }
+}
+
+INLINE Floats capped(Floats x, float limit) {
+    Floats e = exp_nonpositive(Floats(magnitude_bits(x)) / limit * -2.0f), size = (1.0f - e) / (e + 1.0f) * limit;
+    return flush(x < 0.0f ? -size : size);
+}
+
+void cap(const float* x, Index n, float limit, float* y) {
+    for (Index i = 0; i < n; i += LANES) store_some(y + i, capped(load_some(x + i, n - i), limit), n - i);
+}
+
+void scale(const float* x, Index n, float factor, float* y) {
+    for (Index i = 0; i < n; i += LANES) store_some(y + i, flush(load_some(x + i, n - i) * factor), n - i);
 }
 
 void add(const float* a, const float* b, Index n, float* y) {

@@ -2,49 +2,16 @@
 #include <algorithm>
 
 #include "../step.h"
+#include "prefetcher.h"
 
 namespace samebits {
 namespace {
-
-constexpr Index TASK_BYTES = 128 << 10;
 
 Index rows_a_task(const Step& s, int threads) {
     const Matrix& m = s.matrix;
     const Index tasks = s.layout == Layout::ROWS ? m.count * m.value_bytes() / TASK_BYTES + 1 : ceil_div(m.rows, TILE_ROWS);
     return round_up(ceil_div(m.rows, round_up(tasks, threads)), 16);
 }
-
-// Pulls the weights from one row on towards the core, a few lines a call. The kernels only fetch well ahead.
-class Prefetcher {
-public:
-    Prefetcher(const Matrix& m, Index row) {
-        if (row >= m.rows) return;
-        if (m.sparse()) mask = m.mask + row * m.words * 8;
-        __builtin_prefetch(m.scales + row);
-        if (m.tables)
-            for (Index at = 0; at < 1024; at += 64) __builtin_prefetch(m.tables + row * m.words + at);
-        if (const Groups& g = m.groups; g.terms) {
-            const char* terms = static_cast<const char*>(g.terms) + row * g.parts * g.count * (g.blocks ? 1 : 2);
-            for (Index at = 0; at < 2048; at += 64) __builtin_prefetch(terms + at);
-            for (Index at = 0; at < 256; at += 32) __builtin_prefetch(g.blocks + row * g.parts * g.block_count + at);
-        }
-        const Index start = m.sparse() ? std::min<size_t>(m.row_offsets[row], m.count) : row * (m.count / m.rows);
-        values = static_cast<const char*>(m.values) + start * m.value_bytes();
-        end = values + std::min<Index>((m.count - start) * m.value_bytes(), 128 << 10);
-        for (int i = 0; i < 16; i++) (*this)();
-    }
-
-    bool operator()() {
-        if (values >= end) return false;
-        for (int line = 0; line < 4; line++, values += 64) __builtin_prefetch(values, 0, 2);
-        if (mask) __builtin_prefetch(mask, 0, 2), mask += 64;
-        return true;
-    }
-
-private:
-    const char *values = nullptr, *end = nullptr;
-    const uint8_t* mask = nullptr;
-};
 
 // The tokens' inputs in the matrix's order of columns. Any copy is made in `spare`.
 const float* in_order(const Matrix& m, const float* x, Index tokens, void* spare) {
@@ -104,6 +71,7 @@ void by_tiles(const Step& s, const Worker& w, Index tokens) {
 
 Scratch plan_linear(Step& s, const Step* previous, const Kernels& kernels, Index tokens) {
     const Matrix& m = s.matrix;
+    if (m.byte_rule()) return plan_byte_linear(s, previous, kernels, tokens);
     // FP8 is slow to decode, which rows do for each zero and each pass too.
     const float density = m.format == SPARSE_FP8 ? 0 : float(m.count) / float(m.rows * m.columns);
     const float tiles_from =
@@ -117,6 +85,7 @@ Scratch plan_linear(Step& s, const Step* previous, const Kernels& kernels, Index
 }
 
 void share_rows(const Step& s, const Worker& w, const std::function<void(Index, Index)>& product) {
+    if (s.op == INDEXED) return product(0, s.matrix.rows);  // it is one task already
     const Index rows = s.matrix.rows, step = rows_a_task(s, w.team.size);
     Index following = -1;
     w.team.share(ceil_div(rows, step), [&](Index task) {
@@ -135,6 +104,10 @@ void wait_for_linear(const Step& s, const Worker& w) {
 }
 
 void linear(const Step& s, const Worker& w) {
+    const Matrix& m = s.matrix;
+    const int kind = m.byte_rule() ? BYTE_ROWS : m.format == GROUPED ? GROUPED_ROWS : m.sparse() ? SPARSE_ROWS : DENSE_ROWS;
+    w.used |= kind << (s.layout != Layout::ROWS);
+    if (m.byte_rule()) return byte_linear(s, w);
     (s.layout == Layout::ROWS ? by_rows : by_tiles)(s, w, w.shape.tokens);
 }
 
