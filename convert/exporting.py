@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +47,7 @@ def _dense_weights(model: SamebitsForCausalLM, dtype: torch.dtype) -> Iterator[d
 def _write_stock_config(folder: Path, model: SamebitsForCausalLM, dtype: torch.dtype) -> None:
     config = stock_config(model.config)
     config.architectures, config.dtype = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]], dtype
-    rope = dict(model.config.rope_parameters)  # transformers 4 reads only the older keys, and would take its defaults
+    rope: Any = model.config.rope_parameters  # transformers 4 reads only the older keys, and would take its defaults
     older = {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
     older |= {"partial_rotary_factor": rope["partial_rotary_factor"]} if "partial_rotary_factor" in rope else {}
     older |= {"num_experts": config.num_experts} if config.model_type == "qwen3_moe" else {}

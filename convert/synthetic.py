@@ -2,7 +2,7 @@
 
 import copy
 import math
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,11 +14,12 @@ from transformers import AutoConfig
 from ..sparse_ops import DenseLinear, DoubleSparseLegacy, SparsifiedLinear, formats, seeded
 from ..sparse_ops.formats.codes import Codes
 from ..sparse_ops.formats.packed import WORD, Packed, padded, row_chunks
-from ..sparse_ops.model.architecture import Architecture
+from ..sparse_ops.model.architecture import STACKS, Architecture
+from ..sparse_ops.model.experts import stacked_factors
 from ..sparse_ops.model.matrix import Matrix
 from ..sparse_ops.model.modules import Embedding, Linear, RMSNorm
 from .checkpoint.assemble import tensors_of
-from .checkpoint.config import from_stock, parse_base_config, parse_config
+from .checkpoint.config import SamebitsConfig, from_stock, parse_base_config, parse_config
 from .checkpoint.layout import architecture
 from .hf import SamebitsForCausalLM
 from .sources.factor_files import short_name, write_factors
@@ -45,7 +46,13 @@ SHAPES = {
     "smollm2-135m": _shape(576, 1536, 30, 9, 3, 49152, True),
     "llama-3.2-1b": _shape(2048, 8192, 16, 32, 8, 128256, True),
     "llama-2-7b": _shape(4096, 11008, 32, 32, 32, 32000, False),
+    # Four of its 48 blocks, and as much of its vocabulary, so that the head has its true share of the work.
+    "qwen3-30b-a3b": _shape(2048, 6144, 4, 32, 4, 12672, False)
+    | {"model_type": "qwen3_moe", "head_dim": 128, "moe_intermediate_size": 768}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
 }
+MIXTURE = _shape(96, 70, 2, 6, 2, 300, False) | {"model_type": "gpt_oss", "head_dim": 20, "sliding_window": 21}
+MIXTURE |= {"num_local_experts": 7, "num_experts_per_tok": 3}
 
 # Bits, the size of a group, and what else a layer has. Each of the kernels' paths is among them.
 GROUPED = (
@@ -133,17 +140,44 @@ def _norm_weights(model: Architecture) -> dict[str, Tensor]:
     return {name: seeded.uniform((width,), name) * 0.25 + 1 for name, width in model.norms().items()}
 
 
+def seeded_stack(experts: int, m: int, n: int, sparsity: float | None, bits: int, seed: str) -> Linear:
+    """A layer of experts, with m rows in all."""
+    if sparsity is None or bits < 8:
+        return DenseLinear(seeded_layer(m, n, None, bits, seed).matrices()[0], experts=experts)
+    return stacked_factors(
+        [seeded_factors(m // experts, n, sparsity, f"{seed}/{i}") for i in range(experts)], None, bits
+    )
+
+
+def config_of(settings: dict[str, Any]) -> SamebitsConfig:
+    """From a checkpoint's settings or a base model's."""
+    is_ours = settings["model_type"] in ("llama", SamebitsConfig.model_type)
+    return parse_config(settings) if is_ours else from_stock(parse_base_config(settings))
+
+
 def seeded_model(settings: dict[str, Any], sparsity: float | None, bits: int = 16) -> SamebitsForCausalLM:
     """Its blocks hold separate copies of the same matrices, so that a large one is quick to make."""
-    model = architecture(config := parse_config(settings))
-    block = {name: seeded_layer(m, n, sparsity, bits, name) for name, (m, n) in model.blocks[0].shapes.items()}
+    model = architecture(config := config_of(settings))
+
+    @cache
+    def layer(name: str, m: int, n: int, experts: int) -> Linear:
+        if name in STACKS:
+            return seeded_stack(experts, m, n, sparsity, bits, name)
+        return seeded_layer(m, n, sparsity, bits, name)
+
     table = seeded_layer(config.vocab_size, config.hidden_size, None, bits, "table").matrices()[0]
     parts: dict[str, torch.nn.Module] = {"model.embed_tokens": Embedding(table)} | model.settings()
-    parts |= {name: copy.deepcopy(block[name.split(".", 3)[3]]) for name in model.projections()}
+    for name, (m, n, _) in model.projections().items():
+        if name in model.routers:  # each its own, so that the blocks choose different experts
+            parts[name] = seeded_layer(m, n, None, 16, name)
+        else:
+            parts[name] = copy.deepcopy(layer(name.split(".", 3)[3], m, n, model.experts_in(name)))
     parts |= {name: RMSNorm(weight, config.rms_norm_eps) for name, weight in _norm_weights(model).items()}
     if not config.tie_word_embeddings:
         parts["lm_head"] = DenseLinear(copy.deepcopy(table))
-    return SamebitsForCausalLM(config, tensors_of(parts.items()))
+    others = {name: x for name, x in model.tensor_shapes().items() if name.endswith((".bias", ".sinks"))}
+    tensors = tensors_of(parts.items()) | {name: seeded.uniform(shape, name) for name, shape in others.items()}
+    return SamebitsForCausalLM(config, tensors)
 
 
 def write_sources(folder: Path, settings: dict[str, Any]) -> tuple[Path, Path]:

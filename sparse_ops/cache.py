@@ -90,8 +90,8 @@ class KVCache:
             raise BadInput(f"a sequence of {sequence.length} tokens cannot be cut to {kept}")
         if kept and self.paging.first_page(kept) < sequence.dropped:
             raise BadInput(
-                f"a sequence of {sequence.length} tokens cannot be cut to {kept}, since its sliding layers have dropped "
-                f"the first {sequence.dropped * PAGE}; copy the cache at that length, or start with a DynamicCache"
+                f"a sequence of {sequence.length} tokens cannot be cut to {kept}, since its sliding layers have "
+                f"dropped the first {sequence.dropped * PAGE}; copy the cache at that length, or use a DynamicCache"
             )
         for pages, dropped in self.holdings(sequence):
             while len(pages) > max(0, pages_for(kept) - dropped):

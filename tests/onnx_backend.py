@@ -6,6 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from samebits.convert.onnx.export.emitter import IR_VERSION, OPSETS, Emitter
 from samebits.convert.onnx.export.writer import Name
+from samebits.sparse_ops.arithmetic import Scoring
 from samebits.sparse_ops.batch import Batch
 from samebits.sparse_ops.formats.packed import Packed
 
@@ -16,6 +17,10 @@ INPUTS = {
     "linear": 1,
     "embed": 1,
     "attend": 4,
+    "scale": 1,
+    "cap": 1,
+    "columns": 1,
+    "route": 1,
 }  # the rest of the arguments are weights
 
 
@@ -27,6 +32,7 @@ class OnnxOperations:
             count = INPUTS.get(operation, 2)
             feeds = {f"x{i}": x.contiguous().numpy() for i, x in enumerate(arguments[:count])}
             weights = [x.scales if isinstance(x, Packed) else x for x in arguments[count:]]
+            weights += [x for scoring in weights if isinstance(scoring, Scoring) for x in scoring]
             named = {f"w{i}": x for i, x in enumerate(weights) if torch.is_tensor(x)}
             emitter = Emitter(named, cached=False)
             names = [Name(emitter.graph, name) for name in feeds]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
 from ..convert.onnx import export_onnx
-from ..convert.synthetic import GROUPED, SHAPES, seeded_codes, seeded_grouped, seeded_model
+from ..convert.synthetic import GROUPED, MIXTURE, SHAPES, seeded_codes, seeded_grouped, seeded_model
 from ..sparse_ops import BadInput, Sampler, formats, seeded
+from ..sparse_ops.arithmetic import GELU, PLAIN, Curve, Scoring
 from ..sparse_ops.backends.table import BACKENDS, TRITON, repeats_reference
 from ..sparse_ops.batch import Batch
 from ..sparse_ops.devices import devices_present
@@ -67,12 +69,25 @@ def _products(*matrices: Packed) -> Calls:
     ]
 
 
-def _attention() -> Calls:
+def _attention(scoring: Scoring = PLAIN) -> Calls:
     mask = (torch.arange(70) >= torch.tensor([[0], [37]])) & (torch.arange(70) != 50)
     k, v = seeded.uniform((2, 70, 80), "k") * 4, _activations(2, 70, 80)
     return [
-        ("attend", (seeded.uniform((2, queries, 240), "q") * 4, k, v, Batch(None, mask), 0, 40)) for queries in (1, 70)
+        ("attend", (seeded.uniform((2, queries, 240), "q") * 4, k, v, Batch(None, mask), 0, 40, scoring))
+        for queries in (1, 70)
     ]
+
+
+def _indexed() -> Calls:
+    """Five experts of 19 rows, of which a token takes two. Some routes name an expert that is not there."""
+    weight, bias = seeded.uniform((95, 300), "experts", 0.4), seeded.uniform((95,), "bias")
+    matrices = [formats.quantise(weight, sparse, bits) for sparse, bits in ((False, 16), (False, 8), (True, 16))]
+    matrices += [seeded_codes(95, 300, 4, "codes"), seeded_grouped(95, 300, "4 32 offsets blocks", "codes")]
+    calls: Calls = []
+    for matrix, (tokens, width) in product(matrices, ((1, 300), (3, 600), (30, 300))):
+        routes = (seeded.integers((1, tokens, 4), 6, "routes") - 1).float()
+        calls.append(("indexed", (_activations(1, tokens, width), routes, matrix, bias if tokens > 1 else None, 5)))
+    return calls
 
 
 def operation_cases() -> dict[str, Calls]:
@@ -101,12 +116,22 @@ def operation_cases() -> dict[str, Calls]:
         "gate": [("gate", (x, other))],
         "add": [("add", (x, other))],
         "attend": _attention(),
+        "attend in a window": _attention(Scoring(window=19)),
+        "attend with a cap and sinks": _attention(Scoring(33, torch.tensor([7.0]), other[0, 0, :6] * 9)),
+        "rotate a part": [("rotate", (x, other[..., :36], 52))],
+        "other gates": [("gate", (x, other * 9, torch.tensor(c))) for c in (GELU, Curve(1.702, 0.0, 7.0, 1.0))],
+        "scale": [("scale", (x, torch.tensor([0.22])))],
+        "cap": [("cap", (x, torch.tensor([30.0])))],
+        "columns": [("columns", (x, 77, 300))],
+        "route": [("route", (y[..., :70], 5, among)) for y in (x, (other * 4).round()) for among in (5, 70)],
+        "indexed product": _indexed(),
+        "mix": [("mix", (x, other[..., :10].abs()))],
     }
 
 
 def moved(x: Any, device: str) -> Any:
-    if isinstance(x, Batch):
-        return Batch(*(moved(field, device) for field in x))
+    if isinstance(x, Batch | Scoring):
+        return type(x)(*(moved(field, device) for field in x))
     return x.to(device) if isinstance(x, Tensor | Packed) else x
 
 
@@ -141,9 +166,9 @@ def run_selftest() -> Iterator[Check]:
     sampler, logits = Sampler(temperature=0.8, top_k=200, top_p=0.95, seed=1), seeded.uniform((1000,), "logits") * 4
     yield Check("sampling", "sampler", get_hash([sampler(logits, step) for step in range(32)]))
 
-    model = small_model()
-    yield Check("model weights", "conversion", get_hash(model))
-    with TemporaryDirectory(prefix="samebits-") as folder:
-        for runner in (*model_runners(model, devices), *export_runners(export_onnx(model, folder), model)):
-            (logits,), _ = runner.run(seeded_ids(model.config.vocab_size))
-            yield Check("model logits", f"{runner.name} on {runner.device}", get_hash(logits))
+    for name, model in (("model", small_model()), ("mixture", seeded_model(MIXTURE, sparsity=0.5))):
+        yield Check(f"{name} weights", "conversion", get_hash(model))
+        with TemporaryDirectory(prefix="samebits-") as folder:
+            for runner in (*model_runners(model, devices), *export_runners(export_onnx(model, folder), model)):
+                (logits,), _ = runner.run(seeded_ids(model.config.vocab_size))
+                yield Check(f"{name} logits", f"{runner.name} on {runner.device}", get_hash(logits))

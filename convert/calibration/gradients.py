@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -74,10 +74,10 @@ def backward_pass(
                 stream[i], *slopes = torch.autograd.grad(y, [x, *(seen[name] for name in shapes)], stream[i])
                 for name, slope in zip(shapes, slopes, strict=True):
                     weight, given = block.get_parameter(f"{name}.weight"), seen[f">{name}"].detach()
-                    experts = block.get_submodule("mlp.experts").numbers if name in STACKS else None
+                    experts: Any = block.get_submodule("mlp.experts").numbers if name in STACKS else None
                     yield Seen(
                         f"model.layers.{index}.{name}", weight, given.flatten(0, -2), slope.flatten(0, -2), experts
-                    )  # type: ignore[arg-type]
+                    )
             advance((3 * depth - 2 * index) / work)
     if lowest == 0:
         table = model.table(EMBEDDING)

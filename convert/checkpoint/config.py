@@ -16,8 +16,8 @@ from .longrope import with_fixed_rope
 from .storage import read_settings
 
 WINDOW_KEYS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types", "attention_chunk_size")
-OUR_KEYS = ("format_version", "arithmetic_version", "family", "context_limit", "window", "base_layer_types")
-OUR_KEYS += ("local_rope_parameters",)
+OUR_KEYS = {"format_version", "arithmetic_version", "family", "context_limit", "window", "base_layer_types"}
+OUR_KEYS |= {"local_rope_parameters"}
 FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # those of format 1
 # These describe the source's files, or ask for an output that no kernel has.
 IDLE_KEYS = {"model_type", "auto_map", "torch_dtype", "transformers_version", "_name_or_path", "transformers_weights"}
@@ -134,5 +134,5 @@ def stock_config(config: SamebitsConfig) -> Any:
     given = ("rope_parameters", *["layer_types"] * bool(window and is_recorded))  # a Mistral has no such field
     settings |= {key: x for key, x in family_keys(config, window).items() if has_field(config, key) or key in given}
     if has_field(config, ORIGINAL_CONTEXT):
-        settings[ORIGINAL_CONTEXT] = dict(config.rope_parameters).get(ORIGINAL_CONTEXT, config.max_position_embeddings)
+        settings[ORIGINAL_CONTEXT] = settings["rope_parameters"].get(ORIGINAL_CONTEXT, config.max_position_embeddings)
     return parse_base_config(settings | {"model_type": family(config)})

@@ -82,7 +82,7 @@ class Fitter:
         return [Task(name, None, moments, drift) for name, drift in zip(stage, drifts, strict=True)]
 
     def _gather_experts(self, block: nn.Module, dense: nn.Module, routed: Routed) -> Iterator[list[Task]]:
-        """An expert for each rank at a time. The earlier stages must be in `block` by the time that a later is asked for."""
+        """An expert for each rank at a time. Each lot must be in `block` before the next is asked for."""
         ours: Any = (dense if self.published else block).get_submodule("mlp.experts")
         theirs: FloatExperts = dense.get_submodule("mlp.experts")  # type: ignore[assignment]
         for stage, first in itertools.product(EXPERT_STAGES, range(0, len(routed.picks), self.ranks.size)):

@@ -24,7 +24,7 @@ def unquantised_config(settings: Mapping[str, Any]) -> Any:
 
 
 def base_model(stock: Any, readers: Readers, quantisation: Quantisation | None, **others: Any) -> BaseModel:
-    model, layers = architecture(from_stock(stock)), {}
+    model, layers = architecture(from_stock(stock)), dict[str, Any]()
     readers, notes = unfused(readers, model), [] if quantisation is None else quantisation.notes
     if quantisation is not None:
         readers, layers = quantisation.split(readers, replace(model, tied=False).layers() | each_expert(model))

@@ -203,7 +203,7 @@ def check_against_stock(model: Architecture, stock_config: Any) -> None:
     stock = stock_skeleton(stock_config)
     _check_shapes(model, stock)
     _share_frequencies(model, stock)
-    ids, positions, ours = torch.arange(TOKENS)[None], _positions(model, TOKENS), {}
+    ids, positions, ours = torch.arange(TOKENS)[None], _positions(model, TOKENS), dict[int, tuple[Tensor, Tensor]]()
     for index, block in enumerate(model.blocks):
         if index not in ours:
             weights = _seeded_weights(alone := _one_block(model, block))

@@ -11,6 +11,7 @@ from .. import arithmetic
 from ..arithmetic import Curve
 from ..errors import BadInput
 from ..routing import MAX_EXPERTS
+from .modules import Rotary
 from .rope import make_rotary
 from .settings import Cap, Gated, Scale, Settings, constant
 
@@ -37,7 +38,7 @@ class MixtureLayout:
     def __post_init__(self) -> None:
         if not 0 < self.chosen <= self.count <= MAX_EXPERTS:
             raise BadInput(
-                f"each token takes {self.chosen} of {self.count} experts; it must take 1 or more, of at most {MAX_EXPERTS}"
+                f"a token takes {self.chosen} of {self.count} experts; it must take some, of at most {MAX_EXPERTS}"
             )
 
     @property
@@ -107,7 +108,7 @@ class Architecture:
     def windows(self) -> list[int | None]:
         return [block.window for block in self.blocks]
 
-    def rotaries(self) -> dict[str, nn.Module]:
+    def rotaries(self) -> dict[str, Rotary]:
         turned = self.turned or self.head_dim
         return {f"model.{name}": make_rotary(dict(x), turned, self.max_positions) for name, x in self.ropes.items()}
 
@@ -124,7 +125,7 @@ class Architecture:
             if block.experts:
                 found[f"{inside}.mlp.routing"] = Settings(chosen=block.experts.chosen, among=block.experts.among)
         found |= {name: Scale(factor) for name, factor in scales.items() if factor is not None}
-        return self.rotaries() | {f"model.{name}": x for name, x in found.items()}
+        return {**self.rotaries(), **{f"model.{name}": x for name, x in found.items()}}
 
     def projections(self) -> dict[str, Projection]:
         """The blocks' linear layers, by module name."""

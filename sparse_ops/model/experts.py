@@ -53,11 +53,8 @@ class Mixture(Exact):
 def stacked_factors(each: Sequence[DoubleSparseLegacy], bias: Tensor | None, bits: int) -> SparsifiedLinear:
     """One layer from each expert's factors. Empty inner indices bring them all to one size."""
     k, kind = max(x.k for x in each), formats.plain_format(True, bits)
-    parts = []
-    for legacy in each:
-        a, b = canonical_factors(legacy)
-        parts.append([kind.encode(x.contiguous()) for x in (pad(a, (0, k - len(b))), pad(b, (0, 0, 0, k - len(b))))])
-    a, b = (
-        Matrix(kind.joined(n, list(side))) for n, side in zip((k, each[0].n), zip(*parts, strict=True), strict=True)
-    )
-    return SparsifiedLinear(a, b, bias, experts=len(each))
+    a_parts, b_parts = [], []
+    for a, b in map(canonical_factors, each):
+        a_parts.append(kind.encode(pad(a, (0, k - len(b))).contiguous()))
+        b_parts.append(kind.encode(pad(b, (0, 0, 0, k - len(b)))))
+    return SparsifiedLinear(Matrix(kind.joined(k, a_parts)), Matrix(kind.joined(each[0].n, b_parts)), bias, len(each))

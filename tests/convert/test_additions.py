@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from samebits.convert import convert, export_hf, export_onnx, load, sources
 from samebits.convert.families import FAMILIES
-from samebits.convert.families.llama import QKV, like_llama
+from samebits.convert.families.parts import QKV, like_llama
 from samebits.convert.sources.base import BaseModel
 from samebits.convert.sources.folders import open_folder
 from samebits.convert.synthetic import write_sources
@@ -118,7 +118,7 @@ def test_layers_of_several_formats(files, cli):
 @pytest.fixture
 def careless():
     class Careless(Reference):
-        def gate(self, x, up):
+        def gate(self, x, up, curve=None):
             return torch.nn.functional.silu(x) * up
 
     BACKENDS.append(Entry("careless", Careless))
@@ -129,4 +129,4 @@ def careless():
 def test_a_back_end(files, careless):
     verdict = verify_checkpoint(files.checkpoint, devices=["cpu"], reproducer=files.root / "r")
     assert verdict.problems == ["careless on cpu differs from the dense reference"]
-    assert {x.case for x in run_selftest() if not x.ok} == {"gate", "model logits"}
+    assert {x.case for x in run_selftest() if not x.ok} == {"gate", "other gates", "model logits", "mixture logits"}

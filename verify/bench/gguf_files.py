@@ -33,16 +33,20 @@ def _rope_divisors(model: Architecture) -> Tensor:
     return plain / model.rotaries()[f"model.{ROTARY}"].frequencies
 
 
-def check_writable(config: SamebitsConfig) -> None:
-    model, kind = architecture(config), KINDS.get(family(config))
-    is_scaled, rotary = (
-        model.ropes[ROTARY].get("rope_type", "default") != "default",
-        model.rotaries()[f"model.{ROTARY}"],
-    )
-    if kind is None or (is_scaled and (kind != "llama" or float(rotary.amplitude) != 1)):  # type: ignore[arg-type]
-        raise BadInput("no GGUF file can be written for a model of this family and kind of RoPE")
+def check_family(config: SamebitsConfig) -> None:
+    model = architecture(config)
+    if family(config) not in KINDS:
+        raise BadInput(f"llama.cpp is a peer only for the families {', '.join(KINDS)}; leave it out of --peers")
     if model.stacks and not all(block.experts and block.experts.renormalised for block in model.blocks):
         raise BadInput("llama.cpp's mixtures have experts in every block, whose shares add up to 1")
+
+
+def check_writable(config: SamebitsConfig) -> None:
+    check_family(config)
+    rotary = (model := architecture(config)).rotaries()[f"model.{ROTARY}"]
+    is_scaled = model.ropes[ROTARY].get("rope_type", "default") != "default"
+    if is_scaled and (KINDS[family(config)] != "llama" or float(rotary.amplitude) != 1):
+        raise BadInput("no GGUF file can be written for a model of this family and kind of RoPE")
 
 
 def _write(

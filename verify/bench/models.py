@@ -16,10 +16,11 @@ from transformers import GenerationConfig, LogitsProcessorList, StaticCache
 
 from ...convert import SamebitsForCausalLM
 from ...convert.checkpoint.config import stock_config
-from ...convert.sources.stock import stock_skeleton
+from ...convert.sources.stock import attention_for, stock_skeleton
 from ...sparse_ops import Sampler, seeded
 from ...sparse_ops.engine.job import Job
 from ...sparse_ops.engine.scheduler import Scheduler
+from ...sparse_ops.model.architecture import Architecture, MixtureLayout
 from ...sparse_ops.model.matrix import Matrix
 from ..inputs import seeded_ids
 from . import gguf_files, llama_cpp
@@ -78,7 +79,9 @@ def stock_twin(model: SamebitsForCausalLM) -> Any:
         stock_skeleton(stock_config(model.config)),
         torch.float16 if model.device.type == "cuda" else torch.float32,
     )
-    stock.set_attn_implementation("sdpa")
+    stock.set_attn_implementation(attention_for(model.model.architecture))
+    if model.model.architecture.stacks:
+        stock.set_experts_implementation("grouped_mm")
     stock.model.rotary_emb.to(model.device)
     for module in stock.modules():
         for name, old in list(module.named_parameters(recurse=False)):
@@ -116,9 +119,16 @@ def _graphed(stock: Any, ids: Tensor) -> Measure:
     return measure
 
 
-def _read_bytes(model: Any) -> int:
-    """Of an untied embedding, a token reads only one row."""
-    return weight_bytes(model) - (0 if model.config.tie_word_embeddings else weight_bytes(model.model.embed_tokens))
+def _read_bytes(model: Any, layout: Architecture) -> int:
+    """A token reads only one row of an untied embedding, and only its own experts."""
+    unread = 0 if model.config.tie_word_embeddings else weight_bytes(model.model.embed_tokens)
+    for layer, block in zip(model.model.layers, layout.blocks, strict=True):
+        unread += _unchosen(weight_bytes(layer.mlp.experts), block.experts) if block.experts else 0
+    return weight_bytes(model) - unread
+
+
+def _unchosen(size: int, experts: MixtureLayout) -> int:
+    return size * (experts.count - experts.chosen) // experts.count
 
 
 def median_turns(measures: Sequence[Measure], rounds: int) -> list[tuple[float, float]]:
@@ -130,22 +140,26 @@ def median_turns(measures: Sequence[Measure], rounds: int) -> list[tuple[float, 
 
 def time_model(model: SamebitsForCausalLM, prompt_tokens: int, rounds: int, peers: set[str]) -> Iterator[Timing]:
     """llama.cpp runs at about the width of most of the model's weights."""
-    ids = seeded_ids(model.config.vocab_size, prompt_tokens)
+    ids, layout = seeded_ids(model.config.vocab_size, prompt_tokens), model.model.architecture
+    if "llama.cpp" in peers:
+        gguf_files.check_family(model.config)
     kind = {16: "F16", 8: "Q8_0"}.get(
         statistics.median_low(x.bits for x in model.modules() if isinstance(x, Matrix)), "Q4_0"
     )
-    contestants: dict[str, tuple[Measure, int]] = {OURS: (through_engine(model, ids), _read_bytes(model))}
+    contestants: dict[str, tuple[Measure, int]] = {OURS: (through_engine(model, ids), _read_bytes(model, layout))}
     if "transformers" in peers:
         stock = stock_twin(model)
         name = f"transformers {str(stock.dtype).removeprefix('torch.')}"
-        contestants[name] = partial(through_generate, stock, ids), _read_bytes(stock)
+        contestants[name] = partial(through_generate, stock, ids), _read_bytes(stock, layout)
         if model.device.type == "cuda":
-            contestants[f"{name}, CUDA graph"] = _graphed(stock, ids.to(model.device)), _read_bytes(stock)
+            contestants[f"{name}, CUDA graph"] = _graphed(stock, ids.to(model.device)), _read_bytes(stock, layout)
     with TemporaryDirectory(prefix="samebits-") as folder:
         if "llama.cpp" in peers:
             gguf_files.write_filler(path := Path(folder, "peer.gguf"), model.config, kind)
             sizes = gguf_files.tensor_bytes(path)
             size = sum(sizes.values()) - (0 if model.config.tie_word_embeddings else sizes["token_embd.weight"])
+            if experts := layout.blocks[0].experts:
+                size -= _unchosen(sum(x for name, x in sizes.items() if "_exps." in name), experts)
             peer = llama_cpp.LlamaCpp(path, prompt_tokens + NEW_TOKENS + 1)
             contestants[f"llama.cpp {kind}"] = partial(peer.run, ids[0].tolist(), NEW_TOKENS), size
         medians = median_turns([measure for measure, _ in contestants.values()], rounds)

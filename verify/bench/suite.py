@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from ...convert import SamebitsForCausalLM, load
-from ...convert.checkpoint.config import parse_config
 from ...convert.checkpoint.layout import architecture
-from ...convert.synthetic import SHAPES, seeded_layer, seeded_model
+from ...convert.synthetic import SHAPES, config_of, seeded_layer, seeded_model
 from ...sparse_ops import BadInput, Native
+from ...sparse_ops.model.architecture import STACKS
 from ...sparse_ops.model.modules import Linear
 from ..memory import memory_present
 from . import llama_cpp
@@ -36,7 +36,7 @@ def describe(found: dict[str, Any]) -> str:
 
 
 def _check_memory(settings: dict[str, Any], peers: set[str]) -> None:
-    weights = sum(map(math.prod, architecture(parse_config(settings)).tensor_shapes().values()))
+    weights = sum(map(math.prod, architecture(config_of(settings)).tensor_shapes().values()))
     needed = weights * (2 + 4 * ("transformers" in peers) + 2 * ("llama.cpp" in peers))
     if needed > (present := memory_present()):
         raise BadInput(
@@ -88,15 +88,19 @@ class Subject:
         )
 
     def layers(self) -> dict[str, Linear]:
-        """One of each shape."""
+        """One of each shape, but for experts."""
         if self._loaded is None:
-            shapes = architecture(parse_config(SHAPES[self.name])).blocks[0].shapes
+            shapes = architecture(config_of(SHAPES[self.name])).blocks[0].shapes
             found = {
-                name: seeded_layer(*shape, self.sparsity or None, self.bits, name) for name, shape in shapes.items()
+                name: seeded_layer(*shape, self.sparsity or None, self.bits, name)
+                for name, shape in shapes.items()
+                if name not in STACKS
             }
         elif self.is_whole_model:
             found = {name: x for name, x in self._loaded.model.layers.named_modules() if isinstance(x, Linear)}
         else:
             found = self._loaded if isinstance(self._loaded, dict) else {Path(self.name).name: self._loaded}
+        if not (found := {name: x for name, x in found.items() if x.experts == 1}):
+            raise BadInput(f"{self.name} holds only experts, which are timed as part of a whole model")
         first = {(layer.m, layer.n, type(layer)): name for name, layer in reversed(found.items())}
         return {f"{name} {x.m}×{x.n}": x for name, x in found.items() if name in first.values()}

@@ -39,7 +39,7 @@ class Writer:
         an operator, which would put the node here."""
         body, names = Writer(f"loop_{len(self.nodes)}_"), [f"loop_{len(self.nodes)}.{x}" for x in ("i", "on", "value")]
         result, goes_on = turn(body, Name(body, names[0]), Name(body, names[2])), body.Identity(Name(body, names[1]))
-        kinds = (TensorProto.INT64, []), (TensorProto.BOOL, []), (TensorProto.FLOAT, None)
+        kinds: list[Any] = [(TensorProto.INT64, []), (TensorProto.BOOL, []), (TensorProto.FLOAT, None)]
         inputs = [helper.make_tensor_value_info(name, *kind) for name, kind in zip(names, kinds, strict=True)]
         outputs = [
             helper.make_tensor_value_info(x.text, *kind) for x, kind in ((goes_on, kinds[1]), (result, kinds[2]))

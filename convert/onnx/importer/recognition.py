@@ -28,8 +28,15 @@ def _on_backend(name: str) -> Callable[..., Tensor]:
     return lambda x, *others: getattr(ops(x), name)(x, *others)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *settings: Tensor) -> Tensor:
-    window, sinks, cap = *settings, *[None] * (3 - len(settings))
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    window: Tensor | None = None,
+    sinks: Tensor | None = None,
+    cap: Tensor | None = None,
+) -> Tensor:
     sinks = None if sinks is None or sinks.isneginf().all() else sinks
     if mask.shape != (len(k), k.shape[2]):
         raise BadInput(f"attention_mask is {list(mask.shape)}, but must be [{len(k)}, {k.shape[2]}]")

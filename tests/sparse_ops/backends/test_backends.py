@@ -10,6 +10,7 @@ from triton_backend import DEVICE, TritonOperations, needs_gpu
 
 from samebits.convert.synthetic import GROUPED, seeded_codes, seeded_grouped
 from samebits.sparse_ops import Native, Reference, formats, seeded
+from samebits.sparse_ops.arithmetic import GELU, PLAIN, Curve, Scoring
 from samebits.sparse_ops.backends import table
 from samebits.sparse_ops.backends.native import Program
 from samebits.sparse_ops.backends.opaque import OPAQUE
@@ -26,15 +27,21 @@ class Recorded:
 
     def __getattr__(self, operation):
         def run(x, *others):
-            program = Program(lambda first, _: getattr(chosen_backend.get(), operation)(first, *others), x.shape[-1])
-            unused = KVCache(1, 1, 2, "cpu").reserve({CachedSequence(): 1}, (0,))
+            def forward(first, _):
+                return getattr(chosen_backend.get(), operation)(first, *others)
+
+            unused = KVCache([None], 1, 2, "cpu").reserve({CachedSequence(): 1}, (0,))
+            program = Program(forward, x.shape[-1], unused.cache.paging)
             return program(Native(), x, torch.zeros(x.shape[:2]), None, unused)
 
         return run
 
-    def attend(self, q, k, v, batch, layer, head_dim):
-        slots, _, layer = batch.place(q, k, layer, head_dim)
-        program = Program(lambda x, own: chosen_backend.get().attend(x, k, v, own, layer, head_dim), q.shape[2])
+    def attend(self, q, k, v, batch, layer, head_dim, scoring=PLAIN):
+        def forward(x, own):
+            return chosen_backend.get().attend(x, k, v, own, 0, head_dim, scoring)
+
+        slots = batch.place(q, k, layer, head_dim, scoring.window)[0]
+        program = Program(forward, q.shape[2], slots.cache.paging)
         every = torch.nn.functional.pad(q, (0, 0, k.shape[1] - q.shape[1], 0))  # a program has a query for each key
         return program(Native(), every, torch.zeros(k.shape[:2]), batch.mask, slots)[:, -q.shape[1] :]
 
@@ -234,6 +241,101 @@ def test_attend(name, dim, kv_heads, group, queries, past, size, value_size, rea
     agree(name, "attend", q, k, v, Batch(None, (seeded.uniform((2, keys), 2, real) != 0).long()), 0, dim)
 
 
+@backends_for("attend")
+@given(
+    group=st.integers(1, 5),
+    queries=st.sampled_from([1, 2, 40, 150]),
+    past=st.sampled_from([0, 1, 31, 32, 300]),
+    size=sizes,
+    real=st.sampled_from([0.0, 0.1, 0.5, 1.0]),
+    window=st.sampled_from([None, 1, 2, 31, 32, 33, 100, 2**20]),
+    cap=st.sampled_from([None, 0.5, 50.0]),
+    sink=st.sampled_from([None, 1.0, 100.0, 2.0**49]),
+)
+def test_attend_with_a_window_a_cap_or_sinks(name, group, queries, past, size, real, window, cap, sink):
+    keys = past + queries
+    q, k = seeded.uniform((2, queries, 24 * group), 0) * size, seeded.uniform((2, keys, 24), 1) * size
+    scoring = Scoring(window, cap and torch.tensor([cap]), sink and seeded.uniform((2 * group,), 3) * sink)
+    batch = Batch(None, (seeded.uniform((2, keys), 2, real) != 0).long())
+    agree(name, "attend", q, k, activations(2 * keys, 24, 1.0).view(2, keys, 24), batch, 0, 12, scoring)
+
+
+@backends_for("gate")
+@given(n=widths, size=sizes, curve=st.sampled_from([GELU, Curve(1.702, 0.0, 7.0, 1.0)]))
+def test_other_gates(name, n, size, curve):
+    agree(name, "gate", activations(5, n, size), activations(5, n, 20.0, 1), torch.tensor(curve))
+
+
+@backends_for("rotate")
+@given(heads=st.integers(1, 5), pairs=st.integers(1, 50), rest=st.integers(1, 40), size=sizes)
+def test_rotate_a_part(name, heads, pairs, rest, size):
+    head_dim, cos_sin = 2 * (pairs + rest), seeded.uniform((1, 5, 2 * pairs), 1)
+    agree(name, "rotate", activations(5, heads * head_dim, size), cos_sin, head_dim)
+
+
+@backends_for("scale")
+@given(n=widths, size=sizes, factor=st.sampled_from([2.0**-40, 0.22, 48.0]))
+def test_scale(name, n, size, factor):
+    agree(name, "scale", activations(5, n, size), torch.tensor([factor]))
+
+
+@backends_for("cap")
+@given(n=widths, size=sizes, limit=st.sampled_from([2.0**-40, 1.0, 30.0, 2.0**40]))
+def test_cap(name, n, size, limit):
+    agree(name, "cap", activations(5, n, size), torch.tensor([limit]))
+
+
+@backends_for("columns")
+@given(first=st.integers(0, 70), count=widths, rest=st.integers(0, 3))
+def test_columns(name, first, count, rest):
+    agree(name, "columns", activations(5, first + count + rest, 1.0), first, count)
+
+
+@backends_for("route")
+@given(
+    chosen=st.integers(1, 20),
+    others=st.sampled_from([0, 1, 6, 120, 1004]),
+    size=sizes,
+    ties=st.booleans(),
+    everyone=st.booleans(),
+)
+def test_route(name, chosen, others, size, ties, everyone):
+    logits = (activations(9, chosen + others, 3.0).round() if ties else activations(9, chosen + others, 1.0)) * size
+    agree(name, "route", logits, chosen, chosen + others * everyone)
+
+
+@backends_for("mix")
+@given(n=widths, chosen=st.integers(1, 9), size=sizes, share=st.sampled_from([2.0**-59, 1.0]))
+def test_mix(name, n, chosen, size, share):
+    agree(name, "mix", activations(5, chosen * n, size), seeded.uniform((1, 5, 2 * chosen), 1).abs() * share)
+
+
+@backends_for("indexed")
+@pytest.mark.parametrize("kind", [*formats.FORMATS.values(), "4 32 offsets blocks", "4 64 listed"])
+@given(
+    experts=st.integers(1, 9),
+    chosen=st.integers(1, 3),
+    m=st.integers(1, 70),
+    n=widths,
+    tokens=st.sampled_from([1, 2, 3, 9, 70]),
+    is_shared=st.booleans(),
+)
+@example(experts=3, chosen=2, m=450, n=700, tokens=1, is_shared=True)
+@example(experts=2, chosen=3, m=300, n=520, tokens=290, is_shared=False)
+def test_indexed(name, kind, experts, chosen, m, n, tokens, is_shared):
+    rows = experts * m
+    matrix = (
+        seeded_grouped(rows, n, kind, "c")
+        if isinstance(kind, str)
+        else kind.quantise(seeded.uniform((rows, n), 1, 0.5))
+    )
+    routes, x = (
+        seeded.integers((1, tokens, 2 * chosen), experts, 0).float(),
+        activations(tokens, n * (1 if is_shared else chosen), 1.0),
+    )
+    agree(name, "indexed", x, routes, matrix, seeded.uniform((rows,), 2) if m % 2 else None, experts)
+
+
 @backends_for("attend", but=["program"])  # which would need a query for each key
 @pytest.mark.parametrize("keys", [1, 21840, 21843, 65514])
 def test_the_worst_case_of_attention(name, keys):
@@ -246,7 +348,7 @@ def test_the_worst_case_of_attention(name, keys):
 def test_a_cache_passes_between_back_ends(name):
     q, k, v = (seeded.uniform((2, 150, width), width + seed) for seed, width in enumerate((40, 20, 20)))
     device, sequences = DEVICE if name == "triton" else "cpu", [CachedSequence(), CachedSequence()]
-    cache, parts = KVCache(2, 2, 10, device), []
+    cache, parts = KVCache([None, None], 2, 10, device), []
     for turn, length in enumerate((33, 1, 1, 70, 44, 1)):
         batch = Batch(None, slots=cache.reserve(dict.fromkeys(sequences, length), (1,)))
         new, backend = slice(sequences[0].length, sequences[0].length + length), (BACKENDS[name], Reference())[turn % 2]
@@ -261,7 +363,9 @@ def test_a_cache_passes_between_back_ends(name):
 def test_any_number_of_threads(count, tokens):
     with threads(count):
         for matrix in (formats.quantise(seeded.uniform((1500, 700), 0, 0.4), True), seeded_codes(830, 700, 5, "codes")):
-            agree(next(iter(NATIVE)), "linear", activations(tokens, 700, 1.0), matrix, None)
+            agree(next(iter(NATIVE)), "linear", x := activations(tokens, 700, 1.0), matrix, None)
+            routes = seeded.integers((1, tokens, 6), 7, 0).float() - 1  # with two experts that are not there
+            agree(next(iter(NATIVE)), "indexed", x, routes, matrix, None, 5)
 
 
 @pytest.mark.parametrize("backend", [Reference(), *NATIVE.values()])

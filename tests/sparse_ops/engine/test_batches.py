@@ -72,7 +72,7 @@ def test_pages_are_shared_and_used_again(model):
     model.step(cache, {first: some_ids(3 * PAGE + 5, 0)})
     second = cache.fork(first)
     model.step(cache, {first: [1], second: [2]})
-    assert len({*first.pages, *second.pages}) == 5
+    assert len({*first.pages[0], *second.pages[0]}) == 5
     capacity = cache.capacity
     for turn in range(5):
         for sequence in (first, second):

@@ -9,6 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 from samebits.convert.synthetic import seeded_codes, seeded_grouped
 from samebits.sparse_ops import formats, seeded
+from samebits.sparse_ops.arithmetic import Scoring
 from samebits.sparse_ops.backends.gpu import eager, launch, tiles
 from samebits.sparse_ops.batch import Batch
 
@@ -74,5 +75,15 @@ ops.rotate(x, ops.rotary(ids, torch.ones(64), torch.ones(1)))
 ops.add(x, ops.gate(x, x))
 for queries in (1, 32):
     ops.attend(x[:, :queries], x, x, Batch(None, ids), 0, 128)
+ops.attend(x, x, x, Batch(None, ids), 0, 128, Scoring(9, torch.ones(1), torch.ones(32)))
+ops.attend(x[:, :1], x, x, Batch(None, ids), 0, 128, Scoring(9))
+ops.cap(ops.scale(ops.gate(x, x, torch.ones(4)), torch.ones(1)), torch.ones(1))
+ops.mix(x[:, :1], routes := ops.route(x[:, :1, :128], 8, 8).zero_())
+for matrix in (
+    *(formats.quantise(seeded.uniform((32, 4096), 0), sparse, 8) for sparse in (False, True)),
+    seeded_codes(32, 4096, 4, "codes"),
+    seeded_grouped(32, 4096, "4 32 listed", "codes"),
+):
+    ops.indexed(x[:, :1], routes, matrix, matrix.scales, 2)
 careless[(1,)](x, False, enable_fp_fusion=True)
 print(json.dumps(list(compiled.values())))

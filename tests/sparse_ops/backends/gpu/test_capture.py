@@ -50,7 +50,7 @@ def decoding_step(cuda, while_captured=lambda: None):
 
     own, ones = graphs.Graphs(forward), torch.ones(1, 1, dtype=torch.int64)
     return lambda: own(
-        Triton(), torch.ones(1, 1, 4), ones, ones, KVCache(1, 1, 4, "cpu").reserve({CachedSequence(): 1}, (0,))
+        Triton(), torch.ones(1, 1, 4), ones, ones, KVCache([None], 1, 4, "cpu").reserve({CachedSequence(): 1}, (0,))
     )
 
 

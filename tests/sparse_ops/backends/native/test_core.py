@@ -8,7 +8,8 @@ from helpers import assert_same
 from samebits.sparse_ops import BadInput, Native, formats, seeded
 from samebits.sparse_ops.backends.native.assembler import Op, buffer, encode
 from samebits.sparse_ops.batch import Batch
-from samebits.sparse_ops.cache import KVCache, Slots, Span
+from samebits.sparse_ops.cache import KVCache
+from samebits.sparse_ops.slots import Slots, Span
 
 MATRIX = formats.quantise(seeded.uniform((300, 600), 0, 0.3), sparse=True, bits=8)
 X = seeded.uniform((50, 600), 1)
@@ -39,14 +40,14 @@ def test_a_damaged_pattern_stays_in_bounds(tokens):
 @pytest.mark.parametrize(
     ("span", "message"),
     [
-        (Span(3, 3, [1]), "page"),
-        (Span(3, 3, [-1]), "page"),
-        (Span(3, 2, [0]), "sequence"),
-        (Span(2, 3, [0]), "token count"),
+        (Span(3, 3, [[1]]), "page"),
+        (Span(3, 3, [[-1]]), "page"),
+        (Span(3, 2, [[0]]), "sequence"),
+        (Span(2, 3, [[0]]), "token count"),
     ],
 )
 def test_a_bad_batch_is_refused(span, message):
-    x, slots = torch.ones(1, 3, 4), Slots(KVCache(1, 1, 4, "cpu", pages=1), [span])
+    x, slots = torch.ones(1, 3, 4), Slots(KVCache([None], 1, 4, "cpu", pages=1), [span])
     with pytest.raises(ValueError, match=f"bad {message}"):
         Native().attend(x, x, x, Batch(None, slots=slots), 0, 4)
 
@@ -62,7 +63,7 @@ def test_a_bad_batch_is_refused(span, message):
 def test_the_general_arithmetics_buffers_are_checked(op, sizes):
     x = torch.ones(4, 4)
     with pytest.raises(ValueError, match=r"bad (operand|result)"):
-        Native().run(array("q", encode(op, False, sizes, (0, 0, 0))), array("q", buffer(x)), (0, 0, 0, 0))
+        Native().run(array("q", encode(op, False, sizes, (0, 0, 0))), array("q", buffer(x)), (0, 0, 0, 0, 0))
 
 
 def test_the_environment_chooses_the_instruction_set(monkeypatch):
