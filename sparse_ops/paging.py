@@ -47,7 +47,7 @@ class Paging(NamedTuple):
         def cost(depth: int) -> tuple[bool, int]:
             """A group that is not full wastes its rows, and those that never slide count the most."""
             full, sliding = map(len, kinds)
-            return -(-full // depth) - (-sliding // depth) > MOST_GROUPS, 4 * (-full % depth) + -sliding % depth
+            return -(-full // depth) - (-sliding // depth) > MOST_GROUPS, 16 * (-full % depth) + -sliding % depth
 
         depth = min(range(len(windows), 0, -1), key=cost, default=1)
         groups = [layers[first : first + depth] for layers in kinds for first in range(0, len(layers), depth)]

@@ -106,8 +106,8 @@ def assemble(model: Architecture, tensors: dict[str, Tensor], take: TakeMatrix =
         prefix = f"model.layers.{index}"
         own_sinks = sinks(f"{prefix}.self_attn.sinks") if model.sinks else None
         scoring = Scoring(layout.window, settings[f"{prefix}.self_attn"].cap, own_sinks)
-        attention = Attention(index, model.head_dim, scoring, **inside(f"{prefix}.self_attn"))
-        return Block(attention, mlp=mlp(f"{prefix}.mlp", layout), rotary=layout.rotary, **inside(prefix))
+        attention = Attention(index, model.head_dim, scoring, layout.rope, **inside(f"{prefix}.self_attn"))
+        return Block(attention, mlp=mlp(f"{prefix}.mlp", layout), **inside(prefix))
 
     settings: dict[str, Any] = {name: agreeing(name, module) for name, module in model.settings().items()}
     tables = {name: linear(name, shape) for name, shape in model.tables().items()}

@@ -231,6 +231,8 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         result = super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
         if given is None and type(model_kwargs.get(CACHE)) is DynamicCache:
             model_kwargs[CACHE] = self.new_cache()
+            if generation_config.is_assistant:
+                model_kwargs[CACHE].activate_past_recording()
         return result
 
     @staticmethod

@@ -22,7 +22,7 @@ CAUSES = {
     r"lora_|\.base_layer\.|ia3_|\.modules_to_save\.": ADAPTER,
     r"\.experts\.\d+\.": "is the config's number of experts too low?",
     r"\.bias$": "if the model has biases, its config must say so, as with attention_bias or mlp_bias",
-    r"^model\.layers\.\d+\.post_attention_layernorm\.weight$": "is the config's num_hidden_layers too low?",
+    r"^model\.layers\.\d+\.(input|post_attention)_layernorm\.weight$": "is the config's num_hidden_layers too low?",
 }
 
 

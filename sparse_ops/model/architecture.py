@@ -11,12 +11,13 @@ from .. import arithmetic
 from ..arithmetic import Curve
 from ..errors import BadInput
 from ..routing import MAX_EXPERTS
+from .decoder import ROPES
 from .modules import Rotary
 from .rope import make_rotary
 from .settings import Cap, Gated, Scale, Settings, constant
 
 EMBEDDING, HEAD, LAST_NORM = "model.embed_tokens", "lm_head", "model.norm"
-ROTARY, LOCAL_ROTARY = "rotary_emb", "rotary_emb_local"
+ROTARY, LOCAL_ROTARY, _ = ROPES
 MAX_ROWS = 2**24
 STACKS = ("mlp.experts.gate_proj", "mlp.experts.up_proj", "mlp.experts.down_proj")
 
@@ -60,6 +61,10 @@ class BlockLayout:
             raise BadInput(f"the sliding window is {self.window!r}; it must be 1 token or more")
         if self.experts and (rows := max(x.m for x in self.projections.values())) > MAX_ROWS:
             raise BadInput(f"a layer's experts have {rows} rows together; they may have at most {MAX_ROWS}")
+
+    @property
+    def rope(self) -> int | None:
+        return ROPES.index(self.rotary) or None
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
@@ -120,7 +125,7 @@ class Architecture:
         for i, block in enumerate(self.blocks):
             inside, cap = f"layers.{i}", None if self.score_cap is None else constant(self.score_cap)
             scales |= {f"{inside}.self_attn.q_scale": self.query_scale, f"{inside}.residual_scale": self.residual_scale}
-            found[f"{inside}.self_attn"] = Settings(window=block.window, cap=cap)
+            found[f"{inside}.self_attn"] = Settings(rope=block.rope, window=block.window, cap=cap)
             found[f"{inside}.mlp{'.experts' if block.experts else ''}"] = Gated(block.curve and constant(*block.curve))
             if block.experts:
                 found[f"{inside}.mlp.routing"] = Settings(chosen=block.experts.chosen, among=block.experts.among)

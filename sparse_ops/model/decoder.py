@@ -15,6 +15,8 @@ from .exact import Exact
 from .modules import Embedding, Linear, RMSNorm, Rotary
 from .settings import Cap, Gated, Scale, Settings
 
+ROPES = ("rotary_emb", "rotary_emb_local", None)  # the decoder's modules whose angles a block may take
+
 
 def through(x: Value, *parts: Callable[[Value], Value] | None) -> Value:
     for part in parts:
@@ -35,7 +37,7 @@ class HeadNorm(RMSNorm):
 
 
 class Attention(Settings):
-    """It has `qkv_proj`, or else `q_proj`, `k_proj` and `v_proj`."""
+    """It has `qkv_proj`, or else `q_proj`, `k_proj` and `v_proj`. `rope` is a place in `ROPES`, if not the first."""
 
     cap: Tensor | None
     sinks: Tensor | None
@@ -45,12 +47,13 @@ class Attention(Settings):
         index: int,
         head_dim: int,
         scoring: Scoring,
+        rope: int | None = None,
         q_norm: RMSNorm | None = None,
         k_norm: RMSNorm | None = None,
         q_scale: Scale | None = None,
         **projections: Linear,
     ) -> None:
-        super().__init__(**scoring._asdict())
+        super().__init__(rope=rope, **scoring._asdict())
         self.index, self.head_dim, self.is_fused = index, head_dim, "qkv_proj" in projections
         for name, layer in projections.items():
             self.add_module(name, layer)
@@ -100,15 +103,13 @@ class Block(Exact):
         self_attn: Attention,
         post_attention_layernorm: RMSNorm,
         mlp: nn.Module,
-        rotary: str | None,
         input_layernorm: RMSNorm | None = None,
         pre_feedforward_layernorm: RMSNorm | None = None,
         post_feedforward_layernorm: RMSNorm | None = None,
         residual_scale: Scale | None = None,
     ) -> None:
-        """`rotary` names the decoder's module whose angles it takes."""
         super().__init__()
-        self.rotary, self.input_layernorm, self.self_attn = rotary, input_layernorm, self_attn
+        self.input_layernorm, self.self_attn = input_layernorm, self_attn
         self.post_attention_layernorm = post_attention_layernorm
         self.pre_feedforward_layernorm, self.mlp = pre_feedforward_layernorm, mlp
         self.post_feedforward_layernorm, self.residual_scale = post_feedforward_layernorm, residual_scale
@@ -154,13 +155,12 @@ class Decoder(Exact):
         Only the first `depth` blocks run. `states` collects each one's input, and then the norm's input and output.
         """
         x = through(tokens if embedded else self.embed_tokens(tokens), self.input_scale)
-        angles = {None: None, "rotary_emb": self.rotary_emb(batch.positions)}
-        if self.rotary_emb_local is not None:
-            angles["rotary_emb_local"] = self.rotary_emb_local(batch.positions)
+        rotaries = (self.rotary_emb, self.rotary_emb_local, None)  # as `ROPES` names them
+        angles = [None if rotary is None else rotary(batch.positions) for rotary in rotaries]
         for layer in islice(self.layers, depth):
             if states is not None:
                 states.append(x)
-            x = layer(x, angles[rotary_of(layer)], batch)
+            x = layer(x, angles[_rope_of(layer)], batch)
         normed = self.norm(x)
         if states is not None:
             states += [x, normed]
@@ -171,7 +171,6 @@ class Decoder(Exact):
         return through(hidden, head, self.logit_scale, self.logit_cap)
 
 
-def rotary_of(layer: nn.Module) -> str | None:
-    """A user may have wrapped a block in a module of their own."""
-    block = layer if isinstance(layer, Block) else next((x for x in layer.modules() if isinstance(x, Block)), None)
-    return "rotary_emb" if block is None else block.rotary
+def _rope_of(layer: nn.Module) -> int:
+    """A user may have wrapped a block, or its attention, in a module of their own."""
+    return next((x.numbers.get("rope", 0) for x in layer.modules() if isinstance(x, Attention)), 0)

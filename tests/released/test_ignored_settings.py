@@ -6,12 +6,12 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
-from helpers import edit_json, relative_error
+from helpers import assert_same, edit_json, relative_error
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from samebits.convert import export_hf, load
+from samebits.convert import convert, export_hf, load
 from samebits.sparse_ops import BadInput, seeded
-from samebits.verify import get_hash
+from samebits.verify import get_hash, verify_checkpoint
 
 FOLDER = Path(__file__).parent / "0.1.0/ignored-settings"
 IDS = seeded.integers((1, 48), 64, 0)
@@ -41,3 +41,16 @@ def test_a_window_whose_blocks_were_not_recorded(tmp_path):
     edit_json(folder / "config.json", base_layer_types=kinds)
     config = AutoConfig.from_pretrained(export_hf(load(folder), tmp_path / "hf"))
     assert (config.layer_types, config.sliding_window) == (kinds, 48)
+
+
+def test_a_window_is_still_a_limit_until_it_is_converted_again(tmp_path):
+    folder, kinds = shutil.copytree(FOLDER / "qwen-window", tmp_path / "old"), ["full_attention", "sliding_attention"]
+    edit_json(folder / "config.json", base_layer_types=kinds)
+    with pytest.raises(BadInput, match="sliding window of 48; to go past it, `samebits convert`"):
+        load(folder)(longer := IDS.repeat(1, 2))
+    assert verify_checkpoint(folder, base_model=folder).problems == []
+    convert(folder, None, tmp_path / "new")
+    logits = (new := load(tmp_path / "new"))(longer).logits
+    assert_same(logits[:, :48], load(folder)(IDS).logits)
+    stock = AutoModelForCausalLM.from_pretrained(export_hf(new, tmp_path / "hf")).requires_grad_(False)
+    assert relative_error(stock(longer).logits, logits) < 1e-3

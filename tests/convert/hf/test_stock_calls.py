@@ -229,8 +229,8 @@ def test_padding_does_not_count_against_a_window(tmp_path):
         assert_agree(pair.ours(IDS, mask).logits[:, real], pair.stock(IDS, mask).logits[:, real])
     packed = {"position_ids": PLACES % 5, "use_cache": False}
     assert_agree(pair.ours(IDS, **packed), pair.stock(IDS, **packed))
-    with pytest.raises(BadInput, match="10 tokens are more than"):  # the window counts a gap, and hides the first
-        pair.ours(IDS, (PLACES % 9 == 0).expand(2, 10))
+    ends = pair.ours(IDS, (PLACES % 9 == 0).expand(2, 10)).logits[:, ::9]  # stock's window would count the gap
+    assert_agree(ends, pair.stock(IDS[:, ::9]).logits)
     with pytest.raises(BadInput, match="sliding_window was set"):
         configured(pair.ours, sliding_window=2)(IDS[:, :4])
 

@@ -9,6 +9,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 import torch
+from families import MIXTURES
 from helpers import OTHERS, listing, relative_error
 from transformers import AutoModelForCausalLM
 
@@ -16,7 +17,7 @@ from samebits.convert import convert, export_hf, load, patch_model
 from samebits.convert.hub import load_tokenizer
 from samebits.convert.sources.gguf.files import Stored, read_headers
 from samebits.convert.sources.gguf.tensors import KEPT, read_codes, read_floats
-from samebits.convert.sources.gguf.tokenizer import read_tokenizer
+from samebits.convert.sources.gguf.tokenizer import read_tokenizer, token_settings
 from samebits.sparse_ops import BadInput, formats
 from samebits.verify import verify_checkpoint
 
@@ -58,6 +59,24 @@ def test_it_is_the_model_that_llama_cpp_runs(family, tmp_path):
     assert relative_error(logits, stock(ids).logits.detach()) < 2e-3
 
 
+@pytest.mark.parametrize("family", sorted({x.stem for x in FOLDER.glob("*.npy")} - {*FILES}))
+def test_each_further_family(family, tmp_path):
+    summary = convert(source := FOLDER / f"{family}.gguf", None, tmp_path / "c")
+    model, ids = load(tmp_path / "c"), torch.tensor([EXPECTED["input"]])
+    assert model.config.family == family
+    logits, most = model(ids).logits, 0.03 if family in MIXTURES else 0.006  # the others' files are float16
+    assert relative_error(logits, torch.from_numpy(np.load(FOLDER / f"{family}.npy"))) < most
+    assert not any("widened" in note for note in summary.notes)
+    assert verify_checkpoint(tmp_path / "c", devices=["cpu"], base_model=source).problems == []
+    stock = AutoModelForCausalLM.from_pretrained(export_hf(model, tmp_path / "hf"), attn_implementation="eager")
+    assert relative_error(logits, stock(ids).logits.detach()) < 2e-3
+
+
+def test_an_answer_in_parts_does_not_end_with_the_first():
+    header = {"tokenizer.ggml.tokens": ["a", "<|return|>", "<|end|>", "<|call|>"], "tokenizer.ggml.eos_token_id": 1}
+    assert token_settings(header)["eos_token_id"] == [1, 3]
+
+
 @pytest.mark.parametrize("pre", EXPECTED["by pre"])
 def test_words_are_cut_as_llama_cpp_cuts_them(pre):
     tokenizer = read_tokenizer(read_headers([FOLDER / "vocabulary.gguf"])[0] | {"tokenizer.ggml.pre": pre})
@@ -71,12 +90,17 @@ def test_any_block_keeps_its_codes(kind, tmp_path):
     blocks = random.integers(0, 256, (9 * 768 // columns, size), np.uint8)
     for first in KEPT[kind].scales:
         blocks[:, first : first + 2] = random.normal(0, 0.01, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+    if kind.name == "MXFP4":
+        blocks[:, 0] = random.integers(120, 124, len(blocks))
     blocks.tofile(tmp_path / "raw")
     codes = read_codes(stored := Stored(tmp_path / "raw", "x", kind, (9, 768), 0, blocks.nbytes))
     assert torch.equal(codes.floats(), read_floats(stored))
     matrix = formats.Grouped.of(codes)
     assert relative_error(matrix.floats(), codes.floats()) < 1e-3
-    assert sum(x.nbytes for x in matrix.tensors.values()) < (1.22 if kind.name == "Q2_K" else 1.06) * blocks.nbytes
+    assert (
+        sum(x.nbytes for x in matrix.tensors.values())
+        < {"Q2_K": 1.22, "MXFP4": 1.08}.get(kind.name, 1.06) * blocks.nbytes
+    )
 
 
 def test_another_type_is_widened(cli, tmp_path):
@@ -100,7 +124,8 @@ def test_another_type_is_widened(cli, tmp_path):
     [
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba'"),
         ({"general.type": "adapter"}, {}, "not a model"),
-        ({"llama.expert_count": 8}, {}, "expert_count = 8"),
+        ({"llama.expert_count": 8}, {}, "expert_used_count is missing"),
+        ({"llama.expert_shared_count": 1}, {}, "expert_shared_count = 1"),
         ({"llama.rope.dimension_count": 32}, {}, "dimension_count"),
         ({"llama.block_count": None}, {}, "block_count is missing"),
         ({"llama.feed_forward_length": 512}, {}, r"ffn_gate.weight is \[256, 256\]"),

@@ -26,7 +26,7 @@ def check(settings):
     check_against_stock(architecture(from_stock(stock := parse_base_config(settings))), stock)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [x for x in FAMILIES if x not in ("phi3", "gemma3_text")])  # whose RoPE is their own
 @pytest.mark.parametrize("rope", ROPES)
 def test_a_million_positions_pass(family, rope):
     check(tiny(model_type=family, head_dim=128, rope_parameters=ROPES[rope], max_position_embeddings=2**20))
@@ -37,6 +37,10 @@ def test_a_million_positions_pass(family, rope):
     [
         SHAPES["llama-3.2-1b"],
         tiny(model_type="mistral", sliding_window=1),
+        SHAPES["qwen3-30b-a3b"],
+        *(
+            {"model_type": family, "num_hidden_layers": 6} for family in FAMILIES if family != "ministral"
+        ),  # at their sizes
         tiny(pad_token_id=64, return_dict=False, attention_dropout=0.5, attn_implementation="flash_attention_2"),
         tiny(max_position_embeddings=2, rms_norm_eps=1e-12, a_setting_that_stock_ignores_too=3),
     ],

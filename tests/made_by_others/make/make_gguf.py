@@ -22,7 +22,7 @@ TEXTS = [
     "你好世界 日本語のテキスト 한국어 café e\u0301 🙂",
     "<s>user 12</s> <s>  </s>",
 ]
-PRE = ("gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken", "deepseek-coder")
+PRE = ("gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "tekken", "gpt-4o", "deepseek-coder")
 SIZES = {"vocab_size": 352, "num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
 SCALED = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 16}
 LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -45,7 +45,7 @@ def token_ids(path):
 def save_model(folder, family, settings):
     torch.manual_seed(0)
     sizes = SIZES | {"intermediate_size": settings["hidden_size"], "max_position_embeddings": 128}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes, **settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | settings))
     for name, x in model.named_parameters():
         x.data = torch.randn(x.shape) * x.shape[-1] ** -0.5 + ("norm" in name)
     model.save_pretrained(folder)

@@ -7,11 +7,12 @@ from subprocess import CalledProcessError
 
 import pytest
 import torch
+from families import FAMILIES, stock_model
 from helpers import OTHERS, SMALL, assert_same, torchrun
 from transformers import DynamicCache, StaticCache
 from triton_backend import Triton, needs_gpu
 
-from samebits.convert import convert, export_onnx, load
+from samebits.convert import convert, export_onnx, load, patch_model
 from samebits.convert.onnx import find_difference
 from samebits.convert.synthetic import SHAPES, seeded_layer, seeded_model
 from samebits.sparse_ops import BadInput, Reference, Sampler, seeded, use_backend
@@ -30,6 +31,15 @@ def gpu(small):
 def stepwise(model, ids, lengths, cache=None):
     cache = model.new_cache() if cache is None else cache
     return torch.cat([model(step, past_key_values=cache).logits for step in ids.cuda().split(lengths, 1)], 1).cpu()
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_each_family_decodes_in_a_graph(kind):
+    model, ids = patch_model(stock_model(kind)), seeded.integers((3, 400), 64, 0)
+    expected = model(ids).logits
+    with use_backend(backend := Triton()):
+        assert_same(stepwise(model.cuda(), ids, [330] + [1] * 70), expected)
+    assert "CUDA graph" in backend.kernels_used
 
 
 @pytest.mark.parametrize("bits", [16, 8])
