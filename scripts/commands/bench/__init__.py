@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shapes = "smollm2-135m, llama-3.2-1b or llama-2-7b"
+    shapes = "smollm2-135m, llama-3.2-1b, llama-2-7b or qwen3-30b-a3b"
     parser.add_argument("subject", metavar="CKPT|SHAPE", help=f"a checkpoint, a --save_per_layer folder, {shapes}")
     revision_option(parser)
     option(parser, "only", choices=("layers", "model", "onnx"), help="default: layers and model")

@@ -133,7 +133,7 @@ def test_the_engine_alone_and_on_two_ranks(tmp_path, kind):
     ids = torch.tensor([byte_tokenizer().encode("hello there")])
     assert alone.tokens == load(out).generate(ids, max_new_tokens=150, do_sample=False)[0, ids.shape[1] :].tolist()
     split = torchrun(2, "generate", out, "--prompt", "hello there", "--max_new_tokens", 150, "--json")
-    assert alone.output_hash in split
+    assert json.loads(split)["text"] == alone.text
 
 
 def test_the_text_model_of_a_multimodal_gemma(tmp_path):
