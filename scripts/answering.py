@@ -103,6 +103,8 @@ def show(pieces: Iterable["str | Reply"], before: str = "") -> "Reply":
         if isinstance(piece, str):
             print(_printable(piece), end="", flush=True)
     assert not isinstance(piece, str)
+    if piece.reasoning and piece.finish_reason == "length" and not piece.text:
+        print("the tokens ran out while the model was still reasoning; raise --max_new_tokens", file=sys.stderr)
     lines = [json.dumps(call["function"]) for call in piece.tool_calls]
     print("\n".join([""] * bool(piece.text or not lines) + lines), flush=True)
     return piece

@@ -18,7 +18,8 @@ NEWEST = {"format_version": max(x.VERSION for x in formats.FORMATS.values()), "a
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 WIDTHS = ("hidden_size", "intermediate_size", "num_attention_heads × head_dim", "moe_intermediate_size")
 LIMITS = dict.fromkeys(WIDTHS, arithmetic.MAX_WIDTH) | {"num_hidden_layers": 1000, "vocab_size": 2**20}
-LIMITS |= dict.fromkeys(("context_limit", "longrope_context"), 2**31)
+CONTEXTS = ("context_limit", "longrope_context")
+LIMITS |= dict.fromkeys(CONTEXTS, 2**31)
 
 
 def family(config: Any) -> str:
@@ -93,6 +94,8 @@ def _without_ignored(config: Any) -> Any:
 def checked(config: Any) -> Any:
     if family(config) not in FAMILIES:
         raise BadInput(f"the family '{family(config)}' is unknown; upgrade samebits")
+    if odd := [key for key in CONTEXTS if type(vars(config).get(key)) not in (int, type(None))]:
+        raise BadInput(f"the config's {odd[0]} is not a whole number")
     check_sizes(vars(config) | {WIDTHS[2]: config.num_attention_heads * architecture(config).head_dim})
     return _without_ignored(config)
 

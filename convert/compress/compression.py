@@ -12,10 +12,11 @@ from torch import Tensor
 from ...sparse_ops import BadInput
 from ...sparse_ops.arithmetic import MAX_FACTOR
 from ...sparse_ops.model.architecture import STACKS, Architecture
+from ...sparse_ops.parallel.ranks import join_ranks
 from ..building import Progress
 from ..calibration.blocks import Streams
 from ..calibration.gradients import Seen, backward_pass
-from ..calibration.job import Job, Phases, calibrated_job
+from ..calibration.job import PATIENCE, Job, Phases, calibrated_job
 from ..sources import open_source
 from ..sources.experts import expert_name
 from ..sources.factor_files import read_factors, write_factors
@@ -90,7 +91,9 @@ def _fit_blocks(job: Job, fitter: Fitter, blocks: list[int]) -> None:
     job.phases(phase, 1)
 
 
-def _check_stacks(model: Architecture, blocks: list[int]) -> None:
+def _check_stacks(model: Architecture, blocks: list[int], samples: int) -> None:
+    if model.stacks and (ranks := join_ranks(PATIENCE).size) > samples:
+        raise BadInput(f"each of the {ranks} ranks needs a sample of its own; raise --samples")
     for name, (m, n) in (item for index in blocks for item in model.blocks[index].shapes.items()):
         if name in STACKS and m * n > MAX_FACTOR:
             raise BadInput(f"the experts of {name} have {m * n} weights together; a factor may have at most 2^30")
@@ -116,7 +119,7 @@ def compress(
         raise BadInput(f"bits is {bits}; it must be 16 or 8")
     settings, base = settings or Settings(), open_source(base_model, max_context=max_context)
     blocks, targets = settings.chosen_blocks(base.config.num_hidden_layers), {CHECKPOINT: output, LEGACY: save_legacy}
-    _check_stacks(base.architecture, blocks)
+    _check_stacks(base.architecture, blocks, settings.samples)
     with calibrated_job(base, settings, calibration_file, targets, device, overwrite, phases) as job:
 
         def finish() -> Summary:

@@ -13,11 +13,11 @@ from ...sparse_ops.batch import Batch, sequence_lengths
 from ...sparse_ops.cache import CachedSequence
 from ...sparse_ops.engine.stepper import Stack, Stepper
 from ...sparse_ops.model.architecture import Architecture
-from ...sparse_ops.model.decoder import Decoder
+from ...sparse_ops.model.decoder import Attention, Decoder
 from ...sparse_ops.model.modules import Embedding, Linear, Weighted
 from ...sparse_ops.parallel.ranks import Ranks
 from ...sparse_ops.parallel.split import SplitMatrix
-from ..checkpoint.config import SamebitsConfig
+from ..checkpoint.config import SamebitsConfig, has_field
 from . import inputs
 from .caches import FloatCache, QuantisedCache
 
@@ -45,6 +45,8 @@ def count_parameters(model: nn.Module, only_trainable: bool, exclude_embeddings:
             sizes[layer.matrices()[0]] = layer.m * layer.n  # by matrix, so that a tied one counts once
         if isinstance(layer, Linear) and layer.bias is not None:
             sizes[layer.bias] = layer.m
+        if isinstance(layer, Attention) and layer.sinks is not None:
+            sizes[layer.sinks] = len(layer.sinks)
     for layer in model.modules() if exclude_embeddings else ():
         if isinstance(layer, Embedding | nn.Embedding):
             sizes.pop(layer.matrix if isinstance(layer, Embedding) else layer.weight, None)
@@ -57,6 +59,7 @@ class SamebitsModel(Decoder):
         self.config, self.vocab_size, self.padding_idx = config, config.vocab_size, config.pad_token_id
         self.ranks = next((x.split.ranks for x in self.modules() if isinstance(x, SplitMatrix)), Ranks())
         self.architecture = architecture
+        self.as_converted = {key: vars(config).get(key) for key in inputs.READ_AT_A_CALL if has_field(config, key)}
         self._stepper = Stepper()
 
     @property
@@ -127,6 +130,7 @@ def answer(
     config, device, model = decoder.config, decoder.device, decoder.architecture
     ids, given_mask, given_positions, embeds = given
     inputs.check_options(options, config, decoder.training)
+    inputs.check_unchanged(config, decoder.as_converted)
     inputs.check_tensors(
         device, input_ids=ids, attention_mask=given_mask, position_ids=given_positions, inputs_embeds=embeds
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...sparse_ops import BadInput
 from ...sparse_ops.arithmetic import MAX_KEYS
 from ...sparse_ops.batch import sequence_lengths
-from ..checkpoint.config import SamebitsConfig, has_field
+from ..checkpoint.config import SamebitsConfig
 from ..checkpoint.layout import check_context, context_limit
 
 NO_ATTENTIONS = "output_attentions is unsupported: the kernels never hold the whole matrix"
@@ -29,6 +29,8 @@ PASSENGERS = (
 )
 BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 SETTINGS = ("use_cache", "return_dict", "output_hidden_states", "tie_last_hidden_states", "is_causal")
+# transformers reads these in the config at each call.
+READ_AT_A_CALL = ("sliding_window", "layer_types", "final_logit_softcapping", "logits_scaling", "output_router_logits")
 KNOWN = frozenset((*LOSS_OPTIONS, *PASSENGERS, *BOUNDARIES, *SETTINGS))
 
 
@@ -46,13 +48,15 @@ def check_options(options: dict[str, Any], config: SamebitsConfig, training: boo
         raise BadInput("is_causal=False is unsupported: the kernels' attention is always causal")
     if training and config.attention_dropout:
         raise BadInput("attention_dropout is unsupported in training mode; call model.eval()")
-    if vars(config).get("sliding_window") is not None and has_field(config, "sliding_window"):
-        raise BadInput(
-            "the config's sliding_window was set, but a window is fixed at conversion; change the base model's"
-        )
     for name, value in options.items():
         if name not in KNOWN and value is not None and value is not False:
             raise BadInput(f"the model takes no argument '{name}'")
+
+
+def check_unchanged(config: SamebitsConfig, as_converted: dict[str, Any]) -> None:
+    for key, value in as_converted.items():
+        if (vars(config).get(key) or None) != (value or None):
+            raise BadInput(f"the config's {key} was set, but the model cannot change that once it is converted")
 
 
 def check_tensors(device: torch.device, **tensors: Any) -> None:

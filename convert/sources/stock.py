@@ -55,6 +55,7 @@ def runnable(stock_config: Any) -> Any:
     config = copy.deepcopy(stock_config)
     config.pad_token_id = None  # it matters only to training, and must not lie past the embedding
     config.return_dict, config.output_hidden_states, config.output_attentions = True, False, False
+    config.output_router_logits = False
     return config
 
 

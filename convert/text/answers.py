@@ -11,6 +11,7 @@ from torch import Tensor
 from ...sparse_ops.engine.job import Job
 from ...sparse_ops.engine.sampling import likeliest, log_probabilities
 from ..digest import start_digest, tensor_bytes, tensor_digest
+from .channels import Channels
 from .requests import Language, Prepared
 from .spelling import Speller, first_mark, safe_length
 from .tools import read_calls
@@ -31,6 +32,7 @@ class Piece:
 
     text: str
     logprob: LogProb | None = None
+    reasoning: str = ""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Reply:
     first_token_seconds: float
     seconds: float
     receipt: dict[str, Any] | None = None
+    reasoning: str = ""  # of a model that writes it in a channel of its own
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -77,7 +80,8 @@ class Answer(Job):
         marks = (*self.style.opening, *self.style.closing) if self.style else ()
         silent = {token for token, text in language.special.items() if text not in marks}
         self._speller = Speller(language.tokenizer, silent, prepared.ids if request.messages is None else ())
-        self._said: list[str] = []
+        self._channels = Channels(language.tokenizer, language.special) if prepared.in_channels else None
+        self._said, self._reasoning = list[str](), list[str]()
         self._held, self._calls = "", list[dict[str, Any]]()
         self._is_calling = self._was_cut = False  # the held text is calls; a stop string has ended it
         self._logprobs: list[LogProb] = []
@@ -142,8 +146,8 @@ class Answer(Job):
             return
         if self.traces:
             self.evidence.logits.append(tensor_digest(logits))
-        said = ""
-        if self._matcher is None or token not in self.ends:
+        said, thought = "", None if self._channels is None else self._channels.add(token)
+        if thought is None and (self._matcher is None or token not in self.ends):
             if self._matcher is not None:
                 self._matcher.add(token)
             said = self._release(self._speller.add(token))
@@ -151,10 +155,12 @@ class Answer(Job):
             self.finish = "stop"
         if self.finish or self.count == self.limit:
             said += "" if self._was_cut else self._end()
+            thought = (thought or "") + self._channels.rest() if self._channels else None
+        self._reasoning += [thought] if thought else []
         self._said += [said] * bool(said)
         self._last = time.perf_counter()
         self._first = self._last if self.count == 1 else self._first
-        self.notify(Piece(said, logprob))
+        self.notify(Piece(said, logprob, thought or ""))
 
     def trace(self, first: int, states: list[Tensor]) -> None:
         if not first:
@@ -179,4 +185,5 @@ class Answer(Job):
             cached_tokens=self.cached,
             first_token_seconds=self._first - self._start,
             seconds=self._last - self._start,
+            reasoning="".join(self._reasoning),
         )

@@ -91,6 +91,8 @@ def render_chat(tokenizer: Any, now: datetime, messages: list[dict[str, Any]], t
     if template_style(tokenizer) is None:
         role = "system" if not tools or _has_system_role(tokenizer, now) else "user"
         messages, tools = in_plain_turns(messages, tools, role), None
+    if re.search(r"message\.thinking\b", template := str(tokenizer.chat_template)):  # gpt-oss's name for it
+        messages = [{key.replace("reasoning_content", "thinking"): x for key, x in one.items()} for one in messages]
     text, place = chat_text(tokenizer, messages, True, now, tools), 0
     for message in messages if len(messages) > 1 else ():
         if message["role"] in ("system", "user"):
@@ -101,7 +103,7 @@ def render_chat(tokenizer: Any, now: datetime, messages: list[dict[str, Any]], t
             place = found if message["role"] == "user" else place
     for key in ("name", "reasoning_content"):
         if any(key in x and x["role"] != "tool" for x in messages):
-            reads = re.search(rf"message(\.|\[['\"]){key}\b", str(tokenizer.chat_template))
+            reads = re.search(rf"message(\.|\[['\"]){key}\b", template)
             if not reads:
                 raise BadInput(f"the model's chat template has no place for a message's {key}")
     return text

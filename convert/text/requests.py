@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from ...sparse_ops import BadInput, Sampler
+from .channels import ANSWER_HEADER, has_channels
 from .chats import check_messages, render_chat
 from .controls import Controls
 from .grammars import Grammars, Matcher
@@ -106,6 +107,7 @@ class Prepared:
     style: Style | None  # if a tool may be called
     matcher: Matcher | None
     is_lazy: bool  # the matcher holds only once the model begins a call
+    in_channels: bool = False
 
 
 class Language:
@@ -163,6 +165,10 @@ class Language:
         if must_call and request.schema is not None:
             raise BadInput("a schema has no use where tool_choice demands a call")
         text, ids, date = self._prompt(request, context)
+        is_lazy = not must_call and request.schema is None
+        in_channels = request.messages is not None and has_channels(self.special, str(text))
+        if in_channels and not is_lazy:  # the grammar has no room for a header, or for reasoning
+            text, ids = f"{text}{ANSWER_HEADER}", ids + self.tokenizer.encode(ANSWER_HEADER, add_special_tokens=False)
         if not ids:
             raise BadInput("the prompt is empty")
         if odd := [x for x in ids if type(x) is not int or not 0 <= x < self.size]:
@@ -176,4 +182,4 @@ class Language:
         matcher = None
         if functions or request.schema is not None:
             matcher = self.grammars.matcher(request.schema, functions, style or TAGGED, parallel)
-        return Prepared(request, ids, text, date, limit, style, matcher, not must_call and request.schema is None)
+        return Prepared(request, ids, text, date, limit, style, matcher, is_lazy, in_channels and is_lazy)

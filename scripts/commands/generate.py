@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _line(reply: "Reply", labels: dict[str, Any]) -> str:
     names = ("text", "tokens", "finish_reason", "prompt_tokens", "first_token_seconds", "tokens_per_second")
-    more = {"tool_calls": reply.tool_calls, "logprobs": list(map(asdict, reply.logprobs))}
+    more = {"reasoning": reply.reasoning, "tool_calls": reply.tool_calls, "logprobs": list(map(asdict, reply.logprobs))}
     return json.dumps(
         labels | {name: getattr(reply, name) for name in names} | {key: x for key, x in more.items() if x}
     )

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from ..backends.gpu.cuda_graphs import Graphs
 
 LEAVES = (SparsifiedLinear, DenseLinear, Matrix, Embedding, RMSNorm, HeadNorm, Rotary, Scale, Cap, Routing)
-RECORDABLE: dict[type, Any] = {
+RECORDABLE: dict[type[nn.Module], Any] = {
     kind: kind.forward for kind in (nn.ModuleList, Block, Attention, MLP, FusedMLP, Mixture, Experts, *LEAVES)
 }
 PREFILL_TOKENS = 256  # at a time, so that activations stay in the processor's caches

@@ -20,6 +20,13 @@ STOCK_SETTINGS = {
     "variance_epsilon",
     "inv_freq",
     "attention_scaling",
+    "attn_logit_softcapping",
+    "use_rope",
+    "embed_scale",
+    "embedding_multiplier",
+    "residual_multiplier",
+    "top_k",
+    "norm_topk_prob",
 }
 
 

@@ -58,7 +58,7 @@ class Contents:
         else:
             assert isinstance(self.source, nn.Module)
             children = reversed(list(self.source.get_submodule(rows[0].name).named_children()))
-            matrices = {key: matrix.to_dense() for key, matrix in children}  # type: ignore[operator]
+            matrices = {key: matrix.to_dense() for key, matrix in children if isinstance(matrix, Matrix)}
         return short_name(rows[0].name), {key: matrix != 0 for key, matrix in matrices.items()}
 
 

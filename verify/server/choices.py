@@ -54,7 +54,8 @@ class ChatChoice(Choice):
         return [self._form({"delta": {"role": "assistant", "content": ""}}, [])]
 
     def chunk(self, piece: Piece) -> Json:
-        return self._form({"delta": {"content": piece.text}}, [piece.logprob])
+        reasoning = {"reasoning_content": piece.reasoning} if piece.reasoning else {}
+        return self._form({"delta": {"content": piece.text} | reasoning}, [piece.logprob])
 
     def closing(self, reply: Reply) -> list[Json]:
         calls = [{"tool_calls": [{"index": index} | call]} for index, call in enumerate(reply.tool_calls)]
@@ -62,6 +63,7 @@ class ChatChoice(Choice):
 
     def whole(self, reply: Reply) -> Json:
         message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
+        message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
         if reply.tool_calls:
             message |= {"content": reply.text or None, "tool_calls": reply.tool_calls}
         return self._form({"message": message}, reply.logprobs, reply.finish_reason)

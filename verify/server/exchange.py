@@ -40,7 +40,7 @@ class Exchange:
 
     def _notify(self, index: int, piece: Piece | None) -> None:
         """On the engine's thread."""
-        if piece is None or (self.body.stream and (piece.text or piece.logprob)):
+        if piece is None or (self.body.stream and (piece.text or piece.reasoning or piece.logprob)):
             with suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._events.put_nowait, (index, piece))
 

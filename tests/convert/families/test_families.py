@@ -225,3 +225,19 @@ def test_what_changes_the_logits_is_in_the_tensors(tmp_path, kind, changes):
 def test_a_window_that_no_layer_uses_changes_nothing():
     with_window = stock_model("qwen3", sliding_window=4, use_sliding_window=True, max_window_layers=2)
     assert get_hash(patch_model(with_window)) == get_hash(patch_model(stock_model("qwen3")))
+
+
+@pytest.mark.parametrize(
+    ("kind", "key", "value"),
+    [
+        ("gemma2", "final_logit_softcapping", None),
+        ("granite", "logits_scaling", 1),
+        ("gpt_oss", "output_router_logits", True),
+    ],
+)
+def test_a_later_change_of_the_config_is_not_ignored(kind, key, value):
+    count = (stock := stock_model(kind)).num_parameters()
+    setattr((ours := patch_model(stock)).config, key, value)
+    assert ours.num_parameters() == count
+    with pytest.raises(BadInput, match=f"{key} was set"):
+        ours(IDS)

@@ -237,3 +237,16 @@ def test_a_request_keeps_what_it_was_given():
     request = Request(messages=(messages := [{"role": "user", "content": "a"}]))
     messages[0]["content"] = "b"
     assert (request.messages[0]["content"], Request(torch.tensor([3, 4])).prompt) == ("a", [3, 4])
+
+
+def test_an_answer_in_channels():
+    template = "{% for x in messages %}<|start|>{{ x.role }}<|message|>{{ x.content }}{% endfor %}<|start|>assistant"
+    speech = language(byte_tokenizer(template + "{# message.thinking #}", ["<|channel|>", "<|message|>", "<|next|>"]))
+    text = "<|channel|>analysis<|message|>Köln? stop<|next|><|start|>assistant<|channel|>final<|message|>Yes stop no"
+    reply = scripted(speech, text, stop="stop")
+    assert (reply.reasoning, reply.text) == ("Köln? stop", "Yes ")
+    earlier = [*HELLO, {"role": "assistant", "content": reply.text, "reasoning_content": reply.reasoning}, *HELLO]
+    assert scripted(speech, "plain", messages=earlier).text == "plain"
+    assert scripted(speech, text, prompt="<|start|>assistant").reasoning == ""
+    assert speech.prepare(Request(messages=HELLO, schema=CITY), 99).text.endswith("<|channel|>final<|message|>")
+    assert scripted(speech, '{"city": "x"}', schema=CITY).text == '{"city": "x"}'

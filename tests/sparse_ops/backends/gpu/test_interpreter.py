@@ -10,11 +10,13 @@ import torch
 from helpers import assert_same, tiny
 from triton_backend import DEVICE, Triton, TritonOperations
 
-from samebits.convert.synthetic import seeded_codes, seeded_grouped, seeded_model
+from samebits.convert.synthetic import MIXTURE, seeded_codes, seeded_grouped, seeded_model
 from samebits.sparse_ops import BadInput, Reference, formats, seeded, use_backend
 from samebits.sparse_ops.backends.gpu import attention, tiles
 from samebits.sparse_ops.backends.gpu import cuda_graphs as graphs
 from samebits.sparse_ops.batch import Batch
+
+SLIDING_MIXTURE = MIXTURE | {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 2, "sliding_window": 32}
 
 
 def agree(operation, *arguments):
@@ -94,8 +96,9 @@ def test_wide_and_tiny_vectors():
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="test_models.py replays real graphs")
-def test_a_graph_is_fed_all_that_changes(monkeypatch):
-    """The stand-in reruns the captured step on the graph's own buffers, while the cache grows and moves."""
+@pytest.mark.parametrize(("settings", "length"), [(tiny(num_hidden_layers=1), 67), (SLIDING_MIXTURE, 99)])
+def test_a_graph_is_fed_all_that_changes(monkeypatch, settings, length):
+    """The stand-in reruns the captured step on the graph's own buffers, while the cache grows, moves and slides."""
     captured = []
 
     def capture(graph, forward):
@@ -107,19 +110,19 @@ def test_a_graph_is_fed_all_that_changes(monkeypatch):
         graph.graph = SimpleNamespace(replay=replay)
 
     monkeypatch.setattr(graphs._Graph, "capture", capture)
-    monkeypatch.setattr(graphs, "FEWEST_KEYS", 66)
+    monkeypatch.setattr(graphs, "FEWEST_KEYS", length - 1)
     monkeypatch.setattr(Triton, "replays_graphs", True)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
-    model, ids = seeded_model(tiny(num_hidden_layers=1), 0.5), seeded.integers((1, 67), 64, 0)
-    mask, cache = (torch.arange(67) > 2).long()[None], model.new_cache()
+    model, ids = seeded_model(settings, 0.5), seeded.integers((1, length), 64, 0)
+    mask, cache = (torch.arange(length) > 2).long()[None], model.new_cache()
     expected = model(ids, attention_mask=mask).logits
-    model(ids[:, :63], attention_mask=mask, past_key_values=cache)
+    model(ids[:, :-4], attention_mask=mask, past_key_values=cache)
     with use_backend(Triton()):
-        for place in range(63, 67):
+        for place in range(length - 4, length):
             logits = model(ids[:, place : place + 1], attention_mask=mask, past_key_values=cache).logits
             assert_same(logits[:, 0], expected[:, place])
-    assert captured == [66, 264]
+    assert captured == [length - 1, 4 * (length - 1)]
 
 
 def test_operands_that_do_not_fit_reach_no_kernel():
