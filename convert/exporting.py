@@ -1,6 +1,7 @@
 """Ways out of samebits: a plain dense model, or the factors as `a` and `b` files."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from ..sparse_ops.model.modules import Embedding, Linear, RMSNorm
 from . import hub
 from .checkpoint import storage
 from .checkpoint.config import stock_config
+from .checkpoint.longrope import implied_amplitude
 from .hf import SamebitsForCausalLM
 from .sources.experts import as_saved, expert_name
 from .sources.factor_files import short_name, write_factors
@@ -44,16 +46,26 @@ def _dense_weights(model: SamebitsForCausalLM, dtype: torch.dtype) -> Iterator[d
             waiting = {}
 
 
+def _older_keys(ours: Any, stock: Any) -> dict[str, Any]:
+    """transformers 4 and other tools read only these, and would take their defaults."""
+    rope = ours.rope_parameters
+    older = {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
+    older |= {"partial_rotary_factor": rope["partial_rotary_factor"]} if "partial_rotary_factor" in rope else {}
+    if stock.model_type == "phi3" and rope["rope_type"] == "longrope":  # for which any other key is refused
+        implied = implied_amplitude(rope | {"factor": None}, stock.max_position_embeddings)
+        if math.isclose(rope["attention_factor"], implied, rel_tol=1e-6):
+            older["rope_scaling"] = {"type": "longrope"} | {key: rope[key] for key in ("short_factor", "long_factor")}
+    older |= {"num_experts": stock.num_experts} if stock.model_type == "qwen3_moe" else {}
+    if local := getattr(ours, "local_rope_parameters", None):
+        older["rope_local_base_freq"] = local["rope_theta"]
+    return older
+
+
 def _write_stock_config(folder: Path, model: SamebitsForCausalLM, dtype: torch.dtype) -> None:
     config = stock_config(model.config)
     config.architectures, config.dtype = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]], dtype
-    rope: Any = model.config.rope_parameters  # transformers 4 reads only the older keys, and would take its defaults
-    older = {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else rope}
-    older |= {"partial_rotary_factor": rope["partial_rotary_factor"]} if "partial_rotary_factor" in rope else {}
-    older |= {"num_experts": config.num_experts} if config.model_type == "qwen3_moe" else {}
-    if local := getattr(model.config, "local_rope_parameters", None):
-        older["rope_local_base_freq"] = local["rope_theta"]
-    (folder / "config.json").write_text(json.dumps(json.loads(config.to_json_string()) | older, indent=2), "utf-8")
+    settings = json.loads(config.to_json_string()) | _older_keys(model.config, config)
+    (folder / "config.json").write_text(json.dumps(settings, indent=2), "utf-8")
     model.generation_config.to_json_file(folder / "generation_config.json")
 
 

@@ -154,11 +154,14 @@ def read_tokenizer(folder: Path) -> Any | None:
     # A checkpoint's tokenizer names its own class, and transformers may not know our config yet.
     config = {"config": PreTrainedConfig()} if (folder / "samebits.json").exists() else {}
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **config)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **config)
     except Exception as error:  # the tokenizers library raises a bare Exception
         for name in TOKENIZER_FILES:
             refuse_lfs_pointer(folder / name)
         raise BadInput(f"{folder}: its tokenizer cannot be read: {' '.join(str(error).split())}") from error
+    if not tokenizer.chat_template and (of_processor := folder / "chat_template.json").exists():
+        tokenizer.chat_template = read_json(of_processor).get("chat_template")
+    return tokenizer
 
 
 def load_tokenizer(name: str | Path) -> Any:

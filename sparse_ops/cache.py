@@ -150,7 +150,8 @@ class KVCache:
             for (pages, dropped), slides in zip(self.holdings(sequence), self.paging.slides, strict=True):
                 shared = last - dropped if used and self.is_shared(pages[last - dropped]) else None
                 if (missing := max(0, wanted - dropped - len(pages))) or shared is not None:
-                    needs.append((pages, shared, missing, min(missing, ring) if slides else missing))
+                    may_go_round = slides and sequence.kept_from == MAX_KEYS
+                    needs.append((pages, shared, missing, min(missing, ring) if may_go_round else missing))
             spans.append(Span(count, sequence.length + count, sequence.pages, sequence.dropped))
         lacking = sum(fresh + (shared is not None) for _, shared, _, fresh in needs)
         self._grow(lacking - len(self._free), len(counts) * len(self.paging.slides))
@@ -167,8 +168,6 @@ class KVCache:
         """The step's last tokens can still be taken back, up to the `most` of a part."""
         for sequence, count in counts.items():
             sequence.length += count
-            if count > most:  # its ring has overwritten the rest
-                sequence.kept_from = max(sequence.kept_from, sequence.length - most)
             if self.paging.window:
                 self.slide(sequence, sequence.length - min(count, most), slots.holes)
 

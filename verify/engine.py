@@ -9,11 +9,13 @@ from typing import Any, Self
 
 import torch
 
+from ..convert.checkpoint.layout import context_limit, limit_text
 from ..convert.checkpoint.opening import find_checkpoint, open_model
 from ..convert.hub import load_tokenizer, read_tokenizer
 from ..convert.text.answers import Answer, Piece, Reply
 from ..convert.text.requests import Language, Prepared, Request
 from ..sparse_ops import BadInput
+from ..sparse_ops.arithmetic import MAX_KEYS
 from ..sparse_ops.devices import find_device
 from ..sparse_ops.engine.leading import Leader
 from ..sparse_ops.engine.model import Model
@@ -103,7 +105,9 @@ class Engine:
     def prepare(self, request: Request) -> Prepared:
         if not isinstance(request, Request):
             raise BadInput(f"a request must be a Request, not a {type(request).__name__}")
-        return self.language.prepare(request, self.context if request.max_new_tokens is None else self.context_limit)
+        context, config = self.context if request.max_new_tokens is None else self.context_limit, self._opened.config
+        is_the_models = context_limit(config) <= context < MAX_KEYS
+        return self.language.prepare(request, context, limit_text(config) if is_the_models else None)
 
     def submit(self, prepared: Prepared, notify: Callable[[Piece | None], Any]) -> Answer:
         """For a caller that steps `scheduler` itself."""

@@ -133,6 +133,8 @@ def stock_config(config: SamebitsConfig) -> Any:
         )
     given = ("rope_parameters", *["layer_types"] * bool(window and is_recorded))  # a Mistral has no such field
     settings |= {key: x for key, x in family_keys(config, window).items() if has_field(config, key) or key in given}
+    if not has_field(config, "hidden_act"):  # which a Llama's class has added
+        del settings["hidden_act"]
     if has_field(config, ORIGINAL_CONTEXT):
         settings[ORIGINAL_CONTEXT] = settings["rope_parameters"].get(ORIGINAL_CONTEXT, config.max_position_embeddings)
     return parse_base_config(settings | {"model_type": family(config)})

@@ -8,7 +8,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from ...sparse_ops import BadInput, arithmetic, formats
+from ...sparse_ops import BadInput, Damaged, arithmetic, formats
 from ...sparse_ops.model.architecture import Architecture
 from ..families import FAMILIES
 from ..families.parts import FULL, SLIDING
@@ -59,17 +59,18 @@ def architecture(config: Any) -> Architecture:
     return replace(model, context_limit=context_limit(config))
 
 
-def check_context(config: Any, tokens: int) -> None:
-    if tokens > (limit := context_limit(config)):
-        raise BadInput(f"{tokens} tokens are more than {limit_text(config, limit)}")
-
-
-def limit_text(config: Any, limit: int) -> str:
-    if limit == old_window(config):
+def limit_text(config: Any) -> str:
+    """The context's limit, with its cause."""
+    if (limit := context_limit(config)) == old_window(config):
         return f"the model's sliding window of {limit}; to go past it, `samebits convert` this 0.1.0 checkpoint again"
     if limit == fixed_context(config):
-        return f"the {limit} for which its RoPE was fixed; convert the base model with a larger --max_context"
+        return f"the {limit} for which its RoPE is fixed; --max_context sets that for the original model"
     return f"the limit of {limit}"
+
+
+def check_context(config: Any, tokens: int) -> None:
+    if tokens > context_limit(config):
+        raise BadInput(f"{tokens} tokens are more than {limit_text(config)}")
 
 
 def check_sizes(settings: dict[str, Any]) -> None:
@@ -92,11 +93,15 @@ def _without_ignored(config: Any) -> Any:
 
 
 def checked(config: Any) -> Any:
-    if family(config) not in FAMILIES:
+    if not isinstance(family(config), str) or family(config) not in FAMILIES:
         raise BadInput(f"the family '{family(config)}' is unknown; upgrade samebits")
     if odd := [key for key in CONTEXTS if type(vars(config).get(key)) not in (int, type(None))]:
         raise BadInput(f"the config's {odd[0]} is not a whole number")
-    check_sizes(vars(config) | {WIDTHS[2]: config.num_attention_heads * architecture(config).head_dim})
+    try:
+        head_dim = architecture(config).head_dim
+    except (AttributeError, KeyError, TypeError) as error:
+        raise Damaged(f"its config.json lacks a key, or has one of the wrong type: {error}") from error
+    check_sizes(vars(config) | {WIDTHS[2]: config.num_attention_heads * head_dim})
     return _without_ignored(config)
 
 

@@ -4,6 +4,7 @@ That would make a token's logits depend on the tokens after it. So a conversion 
 """
 
 import copy
+from collections.abc import Mapping
 from decimal import Context, Decimal, localcontext
 from typing import Any
 
@@ -13,29 +14,42 @@ from .layout import ORIGINAL_CONTEXT, fixed_context
 
 def has_two_lists(stock: Any) -> bool:
     rope = stock.rope_parameters or {}
-    is_fixed = rope.get("short_factor") == rope.get("long_factor") and rope.get("attention_factor") is not None
-    return rope.get("rope_type") == "longrope" and not is_fixed
+    return rope.get("rope_type") == "longrope" and rope.get("short_factor") != rope.get("long_factor")
+
+
+def _original(rope: Mapping[str, Any]) -> int:
+    if type(original := rope.get(ORIGINAL_CONTEXT)) is not int or original < 2:
+        raise BadInput(f"longrope's {ORIGINAL_CONTEXT} is {original!r}; it must be a number of tokens")
+    return original
+
+
+def implied_amplitude(rope: Mapping[str, Any], longest: int) -> float:
+    """Where no attention_factor is given. In decimal, so that no machine's `log` has a say."""
+    factor = rope.get("factor") or longest / _original(rope)
+    with localcontext(Context(prec=50)):
+        return float((1 + Decimal(max(factor, 1)).ln() / Decimal(_original(rope)).ln()).sqrt())
 
 
 def with_fixed_rope(stock: Any, context: int | None) -> Any:
     """A config with the factors that transformers has at that length: by default, the short ones, as far as they go."""
-    if not has_two_lists(stock):
-        if context not in (None, fixed_context(stock)):
+    if not has_two_lists(stock) and context not in (None, fixed_context(stock)):
+        if fixed_context(stock):
             raise BadInput(
-                "--max_context chooses between longrope's two lists of factors, and this model has no such choice"
+                "its longrope factors were fixed when it was converted; give --max_context the original model"
             )
+        raise BadInput("--max_context chooses between longrope's two lists of factors, which this model does not have")
+    rope, longest = dict(stock.rope_parameters or {}), stock.max_position_embeddings
+    if rope.get("rope_type") != "longrope":
         return stock
-    rope, longest = dict(stock.rope_parameters), stock.max_position_embeddings
-    if type(original := rope.get(ORIGINAL_CONTEXT)) is not int or original < 2:
-        raise BadInput(f"longrope's {ORIGINAL_CONTEXT} is {original!r}; it must be a number of tokens")
-    if context is not None and (type(context) is not int or not 0 < context <= longest):
-        raise BadInput(f"--max_context is {context!r}; it must be from 1 to the model's {longest} tokens")
-    context, factor = context or min(original, longest), rope.get("factor") or longest / original
-    chosen = rope.get("long_factor" if context > original else "short_factor")
-    if (amplitude := rope.get("attention_factor")) is None:  # in decimal, so that no machine's `log` has a say
-        with localcontext(Context(prec=50)):
-            amplitude = float((1 + Decimal(max(factor, 1)).ln() / Decimal(original).ln()).sqrt())
     fixed = copy.deepcopy(stock)
-    rope |= {"short_factor": chosen, "long_factor": chosen, "factor": factor, "attention_factor": amplitude}
-    fixed.rope_parameters, fixed.max_position_embeddings, fixed.longrope_context = rope, context, context
+    if rope.get("attention_factor") is None:
+        rope["attention_factor"] = implied_amplitude(rope, longest)
+    if has_two_lists(stock):
+        if context is not None and (type(context) is not int or not 0 < context <= longest):
+            raise BadInput(f"--max_context is {context!r}; it must be from 1 to the model's {longest} tokens")
+        fixed.longrope_context = context = context or min(_original(rope), longest)
+        rope["short_factor"] = rope["long_factor"] = rope.get(
+            "long_factor" if context > _original(rope) else "short_factor"
+        )
+    fixed.rope_parameters = rope | {"factor": rope.get("factor") or longest / _original(rope)}
     return fixed

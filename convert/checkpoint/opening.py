@@ -32,6 +32,7 @@ def find_checkpoint(name: str | Path) -> Path:
 class Opened:
     model: Model
     end_tokens: list[int]
+    config: Any
 
     @cached_property
     def model_hash(self) -> str:
@@ -54,18 +55,16 @@ def _describe(folder: Path) -> tuple[Any, list[int]]:
         if odd := [key for key in SIZES if type(settings.get(key)) is not int]:
             raise Damaged(f"its config.json has no whole number for {odd[0]}")
         layout.check_sizes(settings)
-        try:
-            config = layout.checked(SimpleNamespace(**settings))
-        except (AttributeError, KeyError, TypeError) as error:
-            raise Damaged(f"its config.json lacks a key, or has one of the wrong type: {error}") from error
+        config = layout.checked(SimpleNamespace(**settings))
         ends = (hub.read_json(generation) if generation.exists() else settings).get("eos_token_id")
-        return layout.architecture(config), end_token_list(ends)
+        return config, end_token_list(ends)
 
 
 def open_model(folder: Path, device: torch.device, ranks: Ranks) -> Opened:
     """Checks every tensor against its SHA-256, as `load` does."""
     ranks.take(device)
-    architecture, ends = ranks.together(partial(_describe, folder))
+    config, ends = ranks.together(partial(_describe, folder))
+    architecture = layout.architecture(config)
     tensors, take = (
         read_share(folder, ranks, architecture) if ranks.size > 1 else (storage.read_tensors(folder), take_matrix)
     )
@@ -75,4 +74,4 @@ def open_model(folder: Path, device: torch.device, ranks: Ranks) -> Opened:
         raise Damaged(f"{folder}: it is damaged, or its config was changed: {error}") from error
     if device.type != "cpu":
         decoder, head = decoder.to(device), head.to(device)
-    return Opened(Model(decoder, head, architecture), ends)
+    return Opened(Model(decoder, head, architecture), ends, config)

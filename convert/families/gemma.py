@@ -19,8 +19,12 @@ from .parts import (
     unless_one,
 )
 
+LARGEST_CAP = 1000  # a capped value is good to about a ten-millionth of the cap
+
 
 def _cap(config: Any, key: str) -> float | None:
+    if getattr(config, key) is not None and positive(config, key) > LARGEST_CAP:
+        raise BadInput(f"the config's {key} is above {LARGEST_CAP}; for no cap, set it to null")
     return None if getattr(config, key) is None else positive(config, key)
 
 

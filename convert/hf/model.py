@@ -225,14 +225,17 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
         return twin
 
     def _prepare_cache_for_generation(
-        self, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any
+        self, generation_config: Any, model_kwargs: Any, generation_mode: Any, *args: Any, **kwargs: Any
     ) -> Any:
         given = model_kwargs.get(CACHE)
-        result = super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
+        result = super()._prepare_cache_for_generation(  # type: ignore[misc]
+            generation_config, model_kwargs, generation_mode, *args, **kwargs
+        )
         if given is None and type(model_kwargs.get(CACHE)) is DynamicCache:
             model_kwargs[CACHE] = self.new_cache()
-            if generation_config.is_assistant:
-                model_kwargs[CACHE].activate_past_recording()
+        is_guessing = generation_config.is_assistant or generation_mode == "assisted_generation"
+        if is_guessing and isinstance(model_kwargs.get(CACHE), QuantisedCache):
+            model_kwargs[CACHE].activate_past_recording()
         return result
 
     @staticmethod

@@ -47,7 +47,7 @@ def _edit(module: nn.Module, stock: nn.Module) -> str | None:
     prefix = "original_" * (getattr(stock, "rope_type", None) == "longrope")
     for key, theirs in stock.named_buffers(recurse=False):
         if key == "embed_scale" or re.fullmatch(rf"(\w+_attention_)?{prefix}inv_freq", key):
-            ours = module.get_buffer(key).cpu().float()  # `.half()` and `.bfloat16()` round it
+            ours = getattr(module, key).cpu().float()  # `.half()` and `.bfloat16()` round it
             if ours.shape != theirs.shape or not torch.allclose(ours, theirs, rtol=2**-7, atol=2**-24):
                 return f"has {'another scale' if key == 'embed_scale' else 'other frequencies'} than its config gives"
     return None

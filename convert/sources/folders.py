@@ -1,6 +1,5 @@
 """A model as transformers saves it, with floats or with another tool's quantised layers."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,10 +12,9 @@ from ..checkpoint.config import from_stock, parse_base_config
 from ..checkpoint.layout import architecture
 from .base import BaseModel
 from .experts import each_expert, stacked, unfused
+from .names import VISION
 from .quantised import KEYS, Quantisation, find_quantisation
 from .weights import Readers, model_readers
-
-VISION = re.compile(r"(model\.)?(vision_tower|vision_model|multi_modal_projector)\.")
 
 
 def unquantised_config(settings: Mapping[str, Any]) -> Any:

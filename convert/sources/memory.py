@@ -67,7 +67,7 @@ def from_memory(given: Any) -> BaseModel:
     if not isinstance(model := given.get_base_model() if is_lora else given, PreTrainedModel):
         raise BadInput(f"a {type(model).__name__} cannot be converted; give the transformers model inside it")
     if not hasattr(model, "lm_head"):
-        raise BadInput(f"a {type(model).__name__} has no lm_head; give a LlamaForCausalLM")
+        raise BadInput(f"a {type(model).__name__} has no lm_head; give the model for causal language modelling")
     if model.config.model_type == "gemma3":
         raise BadInput("an exact model would lose its vision tower; convert its folder, which gives the text model")
     state, settings = model.state_dict(), json.loads(model.config.to_json_string(use_diff=False))

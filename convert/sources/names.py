@@ -15,6 +15,7 @@ TRAINING_STATE = re.compile(
 FIELDS = ("a_row_offsets", "a_col_vals", "b_row_offsets", "b_col_vals")  # of the published kernel's layers
 # Tables that follow from the config, and the published kernel's scratch space.
 DERIVED = re.compile(r"(^|\.)(rotary_emb\.(\w*inv_freq|(cos|sin)_cached)|workspace)$")
+VISION = re.compile(r"(model\.)?(vision_tower|vision_model|multi_modal_projector)\.")  # in a multimodal Gemma
 QUANTISED = "it belongs to a quantised layer, but the config has no quantization_config that says of what kind"
 ADAPTER = "save the adapter on its own and give it as --adapter, or merge the adapter with PEFT's merge_and_unload"
 CAUSES = {

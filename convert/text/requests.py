@@ -158,8 +158,9 @@ class Language:
             return request.prompt, token_ids(self.tokenizer, request.prompt, context + 1).tolist(), None
         return None, list(request.prompt), None
 
-    def prepare(self, request: Request, context: int) -> Prepared:
+    def prepare(self, request: Request, context: int, limit_text: str | None = None) -> Prepared:
         """All that can be refused is refused here. The `context` is for the prompt and the new tokens."""
+        limit_text = limit_text or f"the context limit of {context}"
         request.sampler.check_vocabulary(self.size)
         functions, must_call = request.callable()
         if must_call and request.schema is not None:
@@ -174,9 +175,9 @@ class Language:
         if odd := [x for x in ids if type(x) is not int or not 0 <= x < self.size]:
             raise BadInput(f"the prompt's token id {odd[0]!r} is not an int within the vocabulary of {self.size}")
         if (room := context - len(ids)) < (request.max_new_tokens != 0):
-            raise BadInput(f"the prompt leaves no room in the context limit of {context} tokens")
+            raise BadInput(f"the prompt leaves no room in {limit_text}")
         if (limit := room if request.max_new_tokens is None else request.max_new_tokens) > room:
-            raise BadInput(f"a prompt of {len(ids)} tokens and {limit} new ones pass the context limit of {context}")
+            raise BadInput(f"a prompt of {len(ids)} tokens and {limit} new ones pass {limit_text}")
         style = (template_style(self.tokenizer) or TAGGED) if functions else None
         parallel = request.parallel_tool_calls and request.tool_choice not in [_named(x["name"]) for x in functions]
         matcher = None

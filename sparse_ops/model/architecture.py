@@ -37,9 +37,11 @@ class MixtureLayout:
     style: str  # how transformers saves the experts: see convert/sources/experts.py
 
     def __post_init__(self) -> None:
-        if not 0 < self.chosen <= self.count <= MAX_EXPERTS:
+        if self.count > MAX_EXPERTS:
+            raise BadInput(f"a block has {self.count} experts; it may have at most {MAX_EXPERTS}")
+        if not 0 < self.chosen <= self.count:
             raise BadInput(
-                f"a token takes {self.chosen} of {self.count} experts; it must take some, of at most {MAX_EXPERTS}"
+                f"a token takes {self.chosen} of {self.count} experts; num_experts_per_tok must be 1 to that many"
             )
 
     @property

@@ -14,7 +14,6 @@ from ....sparse_ops.formats.codes import Codes
 from ... import hub
 from ...checkpoint.config import from_stock, parse_base_config
 from ...checkpoint.layout import architecture
-from ...checkpoint.longrope import has_two_lists
 from ..base import HEAD, BaseModel
 from ..weights import Readers
 from .families import FAMILIES
@@ -51,7 +50,8 @@ def read_gguf(paths: list[Path]) -> BaseModel:
         rename, norms = file_names(family := header["general.architecture"], model), model.norms()
         readers: Readers = {}
         layers, widened = {}, Counter[str]()
-        for used in (FACTORS, *LONGROPE.values()) if has_two_lists(stock) else (FACTORS,):
+        has_lists = stock.rope_parameters.get("rope_type") == "longrope" and {*LONGROPE.values()} <= tensors.keys()
+        for used in LONGROPE.values() if has_lists else [FACTORS]:
             tensors.pop(used, None)
         for ours, shape in model.tensor_shapes().items():
             if ours == HEAD and model.tied:

@@ -27,6 +27,7 @@ KNOWN |= {"base_model_name_or_path", "revision", "task_type", "inference_mode", 
 KNOWN |= {"target_modules", "exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern"}
 KNOWN |= {"lora_dropout", "init_lora_weights", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"}
 KNOWN |= {"ensure_weight_tying", "fan_in_fan_out"}
+BODIES = ("model.language_model.", "language_model.model.")  # of a multimodal model's text model
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others subtract their start from the base weights
 
 
@@ -34,6 +35,7 @@ PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others subt
 class Adapter:
     settings: Mapping[str, Any]
     readers: Readers  # by the base model's names
+    body: str = "model."  # what its settings have in the place of that start of a name
 
     def __post_init__(self) -> None:
         if (kind := getattr(given := self.settings.get("peft_type"), "value", given)) != "LORA":
@@ -43,7 +45,11 @@ class Adapter:
         if (start := self.settings.get("init_lora_weights", True)) not in PLAIN_STARTS:
             raise BadInput(f"init_lora_weights = '{start}' changes the base weights; have PEFT save it as a plain LoRA")
 
+    def _spelled(self, module: str) -> str:
+        return re.sub(r"^model\.", self.body, module)
+
     def _setting(self, layer: str, key: str, patterns: str) -> float:
+        layer = self._spelled(layer)
         try:
             given = dict(self.settings.get(patterns) or {}).items()
             value = next((x for name, x in given if re.match(rf"(.*\.)?({name})$", layer)), self.settings.get(key, 8))
@@ -55,6 +61,7 @@ class Adapter:
 
     def names(self, key: str, module: str) -> bool:
         """Whether a setting such as `target_modules` does. It is one pattern, or a list of the ends of names."""
+        module = self._spelled(module)
         if not isinstance(given := self.settings.get(key) or [], str):
             return any(f".{module}".endswith(f".{end}") for end in given)
         if given == "all-linear":
@@ -66,7 +73,7 @@ class Adapter:
         if self.names("exclude_modules", layer) or any(self.names("modules_to_save", x) for x in parents):
             return False
         blocks, modules = self.settings.get("layers_to_transform"), self.settings.get("target_modules") or ()
-        if blocks in (None, []) or isinstance(modules, str) or layer in modules:
+        if blocks in (None, []) or isinstance(modules, str) or self._spelled(layer) in modules:
             return self.names("target_modules", layer)
         numbers = [str(x) for x in (blocks if isinstance(blocks, list) else [blocks])]
         return self.names("target_modules", layer) and any(f".layers.{x}." in layer for x in numbers)
@@ -90,8 +97,10 @@ def read_adapter(name: str | Path) -> tuple[Adapter, Path]:
             readers = {
                 key.removeprefix("base_model.model."): read for key, read in file_readers(path, rename=False).items()
             }
+            body = next((x for x in BODIES if any(key.startswith(x) for key in readers)), "model.")
+            readers = {key.replace(body, "model.", 1).removeprefix("language_model."): x for key, x in readers.items()}
             with about(path.parent / CONFIG):
-                return Adapter(settings, readers), path.parent
+                return Adapter(settings, readers, body), path.parent
     raise BadInput(f"{name} has no {' or '.join(FILES)}")
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ....sparse_ops import BadInput, arithmetic
 from ....sparse_ops.formats.packed import check_finite, row_chunks
 from ..base import EMBEDDING, HEAD, BaseModel
+from ..names import VISION
 from ..weights import Readers
 from .adapters import Adapter
 
@@ -89,7 +90,10 @@ def with_adapter(base: BaseModel, adapter: Adapter) -> BaseModel:
     """Whole tensors in the adapter, such as `modules_to_save`, replace the base model's."""
     whole: Readers = {}
     updates: dict[str, Readers] = defaultdict(dict)
-    for name, read in adapter.readers.items():
+    vision = {name for name in adapter.readers if base.stock_config.model_type == "gemma3_text" and VISION.match(name)}
+    if vision:
+        base.note(f"the adapter's {len(vision)} tensors that read images are left out")
+    for name, read in (item for item in adapter.readers.items() if item[0] not in vision):
         name = re.sub(r"\.(base_layer|modules_to_save)\.", ".", name)
         if found := PART.fullmatch(name := name if name.startswith(("model.", "lm_head.")) else f"model.{name}"):
             updates[found[1]][found[2] + (found[3] or "")] = read

@@ -4,6 +4,7 @@ import copy
 import json
 import warnings
 
+import peft
 import pytest
 import torch
 from families import FAMILIES, MIXTURES, SIZES, WINDOW, stock_model, write_stock
@@ -14,6 +15,7 @@ from samebits.convert import convert, export_hf, export_onnx, load, patch_model
 from samebits.convert.calibration.blocks import FloatModel
 from samebits.convert.compress import Settings, compress
 from samebits.convert.finetune.trainer import training_backend, training_logits
+from samebits.convert.hub import load_tokenizer
 from samebits.convert.quantize import Settings as Quantizing
 from samebits.convert.quantize import quantize
 from samebits.convert.sources import open_source
@@ -29,6 +31,11 @@ each_family = pytest.mark.parametrize("kind", FAMILIES)
 
 def stock_logits(folder, ids=IDS):
     return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").requires_grad_(False)(ids).logits
+
+
+def convert_to(source, output, **options):
+    convert(source, None, output, **options)
+    return output
 
 
 @each_family
@@ -151,6 +158,23 @@ def test_the_text_model_of_a_multimodal_gemma(tmp_path):
     with pytest.raises(BadInput, match="vision tower"):
         patch_model(stock)
 
+    byte_tokenizer(None).save_pretrained(tmp_path / "held")
+    (tmp_path / "held/chat_template.json").write_text('{"chat_template": "hello"}')
+    for index, targets in enumerate((r".*language_model.*\.(q|down)_proj", ["q_proj"])):
+        settings = peft.LoraConfig(
+            target_modules=targets, init_lora_weights=False, rank_pattern={"language_model.*q_proj": 3}
+        )
+        (adapted := peft.get_peft_model(copy.deepcopy(stock), settings)).save_pretrained(tmp_path / f"lora{index}")
+        merged = convert_to(tmp_path / "held", tmp_path / f"merged{index}", adapter=tmp_path / f"lora{index}")
+        assert relative_error(load(merged)(IDS).logits, adapted(input_ids=IDS).logits.detach()) < 1e-3
+    assert load_tokenizer(merged).chat_template == "hello"
+
+
+def test_an_adapter_that_saves_a_scaled_embedding():
+    settings = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens"], init_lora_weights=False)
+    expected = (adapted := peft.get_peft_model(stock_model("gemma2"), settings))(IDS).logits.detach()
+    assert relative_error(patch_model(adapted)(IDS).logits, expected) < 1e-3
+
 
 def test_longrope_is_fixed_for_a_context(tmp_path, cli):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1, 1.5, 2], "long_factor": [3, 8, 20]}
@@ -166,12 +190,18 @@ def test_longrope_is_fixed_for_a_context(tmp_path, cli):
         assert (
             relative_error(stock_logits(export_hf(ours, tmp_path / f"{name}.hf"), ids[:, :30]), logits[:, :30]) < 1e-3
         )
+        exported = json.loads((tmp_path / f"{name}.hf/config.json").read_text())
+        assert (len(exported["rope_scaling"]), exported["max_position_embeddings"]) == (3, 640)  # as other tools need
+        assert load(convert_to(tmp_path / f"{name}.hf", tmp_path / f"{name}.back")).config.longrope_context == limit
         verdict = verify_checkpoint(tmp_path / name, base_model=base)
         assert (verdict.problems, verdict.quality.mean_kl < 1e-5) == ([], True)
-        with pytest.raises(BadInput, match=f"the {limit} for which its RoPE was fixed"):
+        with pytest.raises(BadInput, match=f"the {limit} for which its RoPE is fixed"):
             ours(IDS.repeat(1, 2))
     assert get_hash(patch_model(stock, max_context=100)) == get_hash(ours)
-    for source, context, message in ((base, 641, "from 1 to the model's 640"), (tmp_path / "short", 100, "no such")):
+    for source, context, message in (
+        (base, 641, "from 1 to the model's 640"),
+        (tmp_path / "short", 100, "the original model"),
+    ):
         with pytest.raises(BadInput, match=message):
             convert(source, None, tmp_path / "other", max_context=context)
 
@@ -186,6 +216,7 @@ def test_longrope_is_fixed_for_a_context(tmp_path, cli):
         ("gemma2", {"hidden_activation": "gelu"}, "activation 'gelu'"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "see ahead"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma2", {"final_logit_softcapping": 1e6}, "above 1000"),
         ("mistral", {"sliding_window": 0}, "window is 0"),
         ("mixtral", {"num_experts_per_tok": 5}, "5 of 4 experts"),
         ("mixtral", {"num_local_experts": 3}, "experts.3.*number of experts too low"),
@@ -220,6 +251,15 @@ def test_what_changes_the_logits_is_in_the_tensors(tmp_path, kind, changes):
     edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(BadInput, match="its config was changed"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("changes", [{"local_rope_parameters": None}, {"family": [1]}, {"longrope_context": "x"}])
+def test_a_damaged_key_is_named(tmp_path, changes):
+    patch_model(stock_model("gemma3_text")).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", **changes)
+    for opening in (load, Engine):
+        with pytest.raises(BadInput, match=r"config|family"):
+            opening(tmp_path)
 
 
 def test_a_window_that_no_layer_uses_changes_nothing():

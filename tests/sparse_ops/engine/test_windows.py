@@ -150,6 +150,14 @@ def test_generate(model, way):
     assert torch.equal(model.generate(IDS[:1, :30], **options, **ways[way]), expected)
 
 
+def test_any_number_of_guesses_can_be_taken_back(model):
+    ids, options = (
+        torch.cat([IDS[:1, :500], IDS[:1, :3]], 1),
+        {"max_new_tokens": 400, "do_sample": False, "pad_token_id": 0},
+    )
+    assert torch.equal(model.generate(ids, **options, prompt_lookup_num_tokens=390), model.generate(ids, **options))
+
+
 def test_triton_past_the_window(monkeypatch):
     monkeypatch.setattr(stepper, "PREFILL_TOKENS", 60)
     model, ids = (
