@@ -196,8 +196,7 @@ class KVCache:
         if (needed := sequence.length + count) > MAX_KEYS:
             raise BadInput(f"{needed} tokens are more than the limit of {MAX_KEYS}")
         self._check_owner(sequence)
-        if max(layers, default=0) >= len(self.paging.homes):
-            self.paging.home(max(layers), None)
+        self.paging.check_layer(max(layers, default=0))
         if sequence.length and len(set(layers)) < len(layers):
             raise BadInput("two blocks use the same layer of the cache; pass use_cache=False")
         if sequence.length and layers != sequence.layers and not set(layers) <= set(sequence.layers):

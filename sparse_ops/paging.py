@@ -55,10 +55,13 @@ class Paging(NamedTuple):
         slides, widest = tuple(bool(windows[x[0]]) for x in groups), max((x or 0 for x in windows), default=0)
         return cls(tuple(homes[layer] for layer in range(len(windows))), slides, depth, widest)
 
-    def home(self, layer: int, window: int | None) -> Home:
-        """For attention that looks so far back."""
+    def check_layer(self, layer: int) -> None:
         if not 0 <= layer < len(self.homes):
             raise BadInput(f"the cache has {len(self.homes)} layers, but the model uses layer {layer}")
+
+    def home(self, layer: int, window: int | None) -> Home:
+        """For attention that looks so far back."""
+        self.check_layer(layer)
         if self.slides[self.homes[layer].group] and not 0 < (window or 0) <= self.window:
             raise BadInput(f"the cache was made by a model whose block {layer} sees only {self.window} tokens")
         return self.homes[layer]

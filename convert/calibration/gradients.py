@@ -25,9 +25,8 @@ class Seen(NamedTuple):
     weight: Tensor
     x: Tensor  # [tokens, n]; for the embedding, the ids
     slope: Tensor  # [tokens, m]: the loss's gradient at the output
-    experts: Tensor | None = (
-        None  # in a stack, a row of x and of `slope` is one token's in one expert, and this says which
-    )
+    # In a stack, a row of x and of `slope` is one token's in one expert, and this says which.
+    experts: Tensor | None = None
 
 
 def _through_head(model: FloatModel, hidden: list[Tensor], ids: Tensor, labels: Labels) -> Iterator[Seen]:

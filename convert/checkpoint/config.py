@@ -83,7 +83,7 @@ def _text_settings(settings: dict[str, Any]) -> dict[str, Any]:
 def parse_base_config(settings: dict[str, Any]) -> Any:
     """The config that stock transformers makes of a base model's config.json."""
     if (kind := settings.get("model_type")) == "samebits":
-        raise BadInput("it is already a samebits model; give the Llama that it was made from")
+        raise BadInput("it is already a samebits model; give the model that it was made from")
     if kind == "gemma3":
         return parse_base_config(_text_settings(settings))
     kind = "ministral" if kind == "mistral" and settings.get("layer_types") else kind  # as AutoConfig reads it

@@ -20,6 +20,7 @@ from .weights import Readers
 
 MIXTRAL = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 FUSED = re.compile(r"(.*\.mlp\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales|_scale_inv)")
+SIDES: dict[str, dict[str, int | None]] = {"down": {"down": None}, "gate_up": {"gate": 0, "up": 1}}
 PARTS = {"": "weight", "_scale_inv": "weight_scale_inv"}
 MLX = re.compile(r"(.*\.mlp)\.(?:switch_mlp|experts)\.((?:gate|up|down)_proj)\.(weight|scales|biases|bias)")
 WIDENED = "widened, since a layer's experts must be quantised alike, with their columns in order: layers of experts"
@@ -68,14 +69,11 @@ def unfused(stored: Readers, model: Architecture) -> Readers:
     for name, read in stored.items():
         found = {(usual := _usual_name(name) if model.stacks else name): read}
         if (fused := FUSED.fullmatch(usual)) and (layout := model.stacks.get(f"{fused[1]}.down_proj")):
-            sides, part = (
-                {"down": None} if fused[2] == "down" else {"gate": 0, "up": 1},
-                PARTS.get(fused[3], fused[3][1:]),
-            )
-            cuts = {
-                f"{fused[1]}.{x}_proj.{part}": partial(_cut, layout, not fused[3], side) for x, side in sides.items()
+            part, cut = PARTS.get(fused[3], fused[3][1:]), partial(_cut, layout, not fused[3])
+            found = {
+                f"{fused[1]}.{x}_proj.{part}": partial(_rows, name, read, layout.count, partial(cut, side))
+                for x, side in SIDES[fused[2]].items()
             }
-            found = {ours: partial(_rows, name, read, layout.count, cut) for ours, cut in cuts.items()}
         elif (mlx := MLX.fullmatch(usual)) and (layout := model.stacks.get(stack := f"{mlx[1]}.experts.{mlx[2]}")):
             found = {f"{stack}.{mlx[3]}": partial(_rows, name, read, layout.count)}
         if twice := found.keys() & readers.keys():
@@ -124,10 +122,8 @@ def stacked(readers: Readers, layers: dict[str, Any], model: Architecture, notes
     shapes = model.projections()
     for stack, layout in model.stacks.items():
         (m, n, biased), names = shapes[stack], [expert_name(stack, expert) for expert in range(layout.count)]
-        for part, shape in {
-            "weight": (m // layout.count, n),
-            **({"bias": (m // layout.count,)} if biased else {}),
-        }.items():
+        rows = m // layout.count
+        for part, shape in [("weight", (rows, n)), ("bias", (rows,))][: 1 + biased]:
             if f"{stack}.{part}" not in readers:
                 if missing := [name for name in names if f"{name}.{part}" not in readers]:
                     raise BadInput(f"the base model has no tensor {missing[0]}.{part}")

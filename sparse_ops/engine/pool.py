@@ -36,9 +36,8 @@ class Pool:
         """A `fixed` pool has all its pages from the start. So has any on a CPU, where they cost nothing until used."""
         self.model, self.budget, self.shares = model, budget, shares
         self.cache = model.new_cache(budget if fixed or model.device.type == "cpu" else 0)
-        self._prefixes: OrderedDict[tuple[bytes, int], int] = (
-            OrderedDict()
-        )  # by key and group, the longest unused first
+        # Pages by key and group, the longest unused first.
+        self._prefixes: OrderedDict[tuple[bytes, int], int] = OrderedDict()
 
     def clear(self) -> None:
         """Every track is void after this."""

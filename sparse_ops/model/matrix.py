@@ -1,5 +1,6 @@
 """A packed matrix as a module: its stored tensors are buffers, and what the kernels read is derived from them."""
 
+import copy
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -122,6 +123,15 @@ class Matrix(Checked):
         self.check_edits()
         derived = {name: x for name, x in self._packed.tensors.items() if name not in self._packed.STORED}
         return super().__getstate__() | {"_packed": replace(self._packed, tensors=derived), "_floats": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """torch would copy the weights with their slack, and so they would stay in ordinary pages."""
+        state, twin = self.__getstate__(), memo.setdefault(id(self), object.__new__(type(self)))
+        for x in map(self.get_buffer, self._packed.STREAMED):
+            if id(x) not in memo:
+                memo[id(x)] = self._with_slack(plain(x).clone())
+        twin.__setstate__(copy.deepcopy(state, memo))
+        return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

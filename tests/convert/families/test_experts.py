@@ -96,6 +96,26 @@ def test_experts_that_were_quantised_one_by_one(tmp_path, skipped):
     assert any("quantised alike" in note for note in notes) == bool(skipped)
 
 
+def test_experts_with_and_without_zero_points_keep_their_codes(tmp_path):
+    def as_int8(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            scales = tensors[name].abs().amax(1, keepdim=True) / 100
+            zeros = torch.full(scales.shape, 9 if ".experts.1." in name else 0, dtype=torch.int8)
+            tensors[name] = (tensors[name] / scales).round().to(torch.int8) + zeros
+            tensors[f"{name}_scale"], tensors[f"{name}_zero_point"] = scales, zeros
+            floats[name] = (tensors[name] - zeros) * scales
+
+    floats, scheme = {}, {"num_bits": 8, "type": "int", "strategy": "channel", "symmetric": False}
+    for name, edit in (("base", as_int8), ("floats", lambda tensors: tensors.update(floats))):
+        write_stock(tmp_path / name, "mixtral")
+        edit_tensors(tmp_path / name / "model.safetensors", edit)
+    groups = {"group_0": {"targets": ["Linear"], "weights": scheme}}
+    settings = {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": groups}
+    edit_json(tmp_path / "base/config.json", quantization_config=settings)
+    assert convert(tmp_path / "base", None, tmp_path / "out").notes == ()
+    assert relative_error(load(tmp_path / "out")(IDS).logits, stock_logits(tmp_path / "floats")) < 2e-3
+
+
 @pytest.fixture(scope="module")
 def lopsided(tmp_path_factory):
     """No token ever chooses its expert 2."""
