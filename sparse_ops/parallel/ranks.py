@@ -2,10 +2,12 @@
 
 import atexit
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -128,15 +130,17 @@ class Orders:
     """From rank 0 to the others, who wait for the next as long as it takes. All must make it at the same point."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self.ranks, self._group = ranks, distributed.new_group(backend="gloo", timeout=timedelta(days=3650))
+        group = distributed.new_group(backend="gloo", timeout=timedelta(days=3650))
+        self.ranks, self._group = ranks, weakref.ref(group)  # see `_leave`
 
     def pass_on(self, order: Any = None) -> Any:
         with self.ranks._exchange():
-            distributed.broadcast_object_list(held := [order], group=self._group)
+            distributed.broadcast_object_list(held := [order], group=self._group())
         return held[0]
 
 
 def _leave() -> None:
+    """A group's threads end only when nothing holds it. One that frees a tensor as Python exits aborts the process."""
     if distributed.is_initialized():
         distributed.destroy_process_group()
 
@@ -144,6 +148,7 @@ def _leave() -> None:
 def join_ranks(patience: timedelta = PATIENCE) -> Ranks:
     """The program's own process group if it has one, else one that lasts until it exits: gloo, and NCCL for GPUs."""
     if not distributed.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        import_module("torch.distributed.nn")  # imported later, its default arguments would hold the group
         with_gpus = torch.cuda.is_available() and distributed.is_nccl_available()
         distributed.init_process_group("cpu:gloo,cuda:nccl" if with_gpus else "gloo", timeout=patience)
         atexit.register(_leave)
