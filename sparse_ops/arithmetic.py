@@ -197,9 +197,8 @@ def rotate(x: Tensor, cos_sin: Tensor, head_dim: int | None = None) -> Tensor:
     turned = cos_sin.shape[-1]
     heads = x.unflatten(-1, (-1, head_dim or turned))
     (first, second), (cos, sin) = heads[..., :turned].chunk(2, -1), cos_sin.unsqueeze(-2).chunk(2, -1)
-    return flush(torch.cat([first * cos - second * sin, second * cos + first * sin, heads[..., turned:]], -1)).flatten(
-        -2
-    )
+    parts = [first * cos - second * sin, second * cos + first * sin, heads[..., turned:]]
+    return flush(torch.cat(parts, -1)).flatten(-2)
 
 
 def fixed_sum(x: Tensor) -> Tensor:
