@@ -43,6 +43,11 @@ def _product(sums: Sums, matrix: Packed, bias: Tensor | None, x: Tensor, rows: s
     return y.view(*x.shape[:-1], len(own))
 
 
+def _indexed(sums: Sums, x: Tensor, routes: Tensor, matrix: Packed, bias: Tensor | None, experts: int) -> Tensor:
+    product = partial(_product, sums, matrix.stored_on(x.device), bias)
+    return routing.by_expert(x, routes, experts, (matrix.rows, matrix.columns), product)
+
+
 class Reference:
     """arithmetic.py on dense matrices. It runs on any device with float64 and uses none of our kernels."""
 
@@ -56,7 +61,6 @@ class Reference:
     cap = staticmethod(arithmetic.cap)
     route = staticmethod(routing.route)
     mix = staticmethod(routing.mix)
-    _sums: Sums = staticmethod(arithmetic.integer_product)
 
     def describe(self, device: str) -> str:
         return "float64 torch.matmul"
@@ -65,11 +69,10 @@ class Reference:
         return matrix.floats(ids)
 
     def linear(self, x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
-        return _product(self._sums, matrix.stored_on(x.device), bias, x)
+        return _product(arithmetic.integer_product, matrix.stored_on(x.device), bias, x)
 
     def indexed(self, x: Tensor, routes: Tensor, matrix: Packed, bias: Tensor | None, experts: int) -> Tensor:
-        product = partial(_product, self._sums, matrix.stored_on(x.device), bias)
-        return routing.by_expert(x, routes, experts, (matrix.rows, matrix.columns), product)
+        return _indexed(arithmetic.integer_product, x, routes, matrix, bias, experts)
 
     def columns(self, x: Tensor, first: int, count: int) -> Tensor:
         return x[..., first : first + count].clone()
@@ -102,7 +105,11 @@ def _csr_sums(x: Tensor, columns: Tensor) -> Tensor:
 class SciPy(Reference):
     """The reference with its weight products in int64 CSR."""
 
-    _sums = staticmethod(_csr_sums)
-
     def describe(self, device: str) -> str:
         return "int64 csr_array"
+
+    def linear(self, x: Tensor, matrix: Packed, bias: Tensor | None) -> Tensor:
+        return _product(_csr_sums, matrix.stored_on(x.device), bias, x)
+
+    def indexed(self, x: Tensor, routes: Tensor, matrix: Packed, bias: Tensor | None, experts: int) -> Tensor:
+        return _indexed(_csr_sums, x, routes, matrix, bias, experts)
