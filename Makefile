@@ -21,6 +21,7 @@ test: .venv/installed
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/check-jsonschema --builtin-schema vendor.github-workflows .github/workflows/*.yml
 	mkdir -p build/typing/samebits
 	for folder in sparse_ops convert verify scripts; do ln -sfn ../../../$$folder build/typing/samebits/$$folder; done
 	cd build/typing && ../../$(BIN)/mypy --config-file ../../pyproject.toml --explicit-package-bases samebits

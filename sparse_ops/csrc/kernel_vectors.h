@@ -4,6 +4,14 @@
 #define INLINE inline __attribute__((always_inline))
 #define LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+// One vector's lanes by a vector of places, or two vectors' by a list of constants.
+#if defined(__clang__)
+#define SHUFFLE __builtin_shufflevector
+#define SHUFFLE_TWO __builtin_shufflevector
+#else
+#define SHUFFLE __builtin_shuffle
+#define SHUFFLE_TWO(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
+#endif
 
 typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
 typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
@@ -67,10 +75,9 @@ INLINE float largest_magnitude(Ints bits, float floor) {
 }
 
 template <int SIDE, class V, int... I> INLINE void swap_corners(V& a, V& b, std::integer_sequence<int, I...>) {
-    using Places = decltype(a < b);
     constexpr int N = sizeof...(I);
-    const V upper = __builtin_shuffle(a, b, Places{(I & SIDE ? N + I - SIDE : I)...});
-    b = __builtin_shuffle(a, b, Places{(I & SIDE ? N + I : I + SIDE)...});
+    const V upper = SHUFFLE_TWO(a, b, (I & SIDE ? N + I - SIDE : I)...);
+    b = SHUFFLE_TWO(a, b, (I & SIDE ? N + I : I + SIDE)...);
     a = upper;
 }
 
@@ -102,10 +109,11 @@ template <int MOST, class F> INLINE void with_constant(Index count, F f) {
 template <class V> INLINE void pin(V& v);                   // holds it in a register, out of the optimiser's sight
 INLINE Ints round_to_ints(Floats v);                        // half to even
 INLINE Ints multiply_add(Ints sums, Shorts a, Shorts b);    // each lane gains the products of its two pairs
+INLINE Shorts paired(Shorts v);                             // gives lane i shorts 2i and 2i + 1 as its pair
 INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles sums);  // only where a * b is exact, so fused or not
 INLINE Doubles widen_floats(HalfFloats v);
-INLINE Shorts zip_low(Shorts a, Shorts b);                  // within each 128 bits: a0 b0 a1 b1 a2 b2 a3 b3
-INLINE Shorts zip_high(Shorts a, Shorts b);                 // and a4 b4 ... a7 b7
+INLINE Shorts zip_low(Shorts a, Shorts b);                  // within each 128 bits, the pairs a0 b0 to a3 b3
+INLINE Shorts zip_high(Shorts a, Shorts b);                 // and a4 b4 to a7 b7
 INLINE Ints4 lane_sums(Ints a, Ints b, Ints c, Ints d);
 INLINE Shorts widen(const int8_t* values);                  // in whatever form `times` takes
 template <int EACH> INLINE Shorts times(Shorts widened, const uint8_t* multipliers);  // one for EACH shorts

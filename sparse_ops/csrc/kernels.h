@@ -10,7 +10,7 @@
 
 namespace samebits {
 
-using Index = std::ptrdiff_t;
+using Index = int64_t;
 
 constexpr Index BLOCK = 256;     // columns that share one norm bound
 constexpr Index STRETCH = 512;   // columns whose sum fits int32
@@ -70,7 +70,7 @@ struct Matrix {
 // Which kernel runs, and so how the activations are held.
 enum class Layout {
     ROWS,     // no tile: as `pack_rows` leaves them
-    PAIRS,    // for dense weights: [column / 2][token][2]
+    PAIRS,    // for dense weights: [column / 2][token][2], with each vector `paired`
     COLUMNS,  // for sparse weights: [column][token]; two columns are zipped on use
     PANELS,   // under the byte rule, where the weights are laid out instead
 };
@@ -175,6 +175,8 @@ constexpr Index attend_scratch(Index keys) { return QUERY_TILE * round_up(keys, 
 
 // Each is null where this build or this processor lacks the instruction set.
 const Kernels* avx512_kernels();
+const Kernels* avx512_vnni_kernels();
+const Kernels* avx_vnni_kernels();
 const Kernels* avx2_kernels();
 const Kernels* neon_dot_kernels();
 const Kernels* neon_kernels();

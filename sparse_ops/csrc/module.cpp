@@ -47,6 +47,15 @@ PyObject* run_program(PyObject*, PyObject* args) {
     return error ? PyErr_Format(error, "%s", message.c_str()) : PyLong_FromLong(used);
 }
 
+PyObject* use_threads(PyObject*, PyObject* path) try {
+    const char* name = PyBytes_AsString(path);
+    if (!name) return nullptr;
+    use_threads_of(name);
+    return Py_NewRef(Py_None);
+} catch (const std::invalid_argument& e) {
+    return PyErr_Format(PyExc_ImportError, "%s", e.what());
+}
+
 PyObject* list_instruction_sets(PyObject*, PyObject*) {
     std::string names;
     for (const Kernels* kernels : instruction_sets()) names += std::string(kernels->name) + " ";
@@ -55,6 +64,7 @@ PyObject* list_instruction_sets(PyObject*, PyObject*) {
 
 PyMethodDef methods[] = {
     {"run", run_program, METH_VARARGS, "run(isa, threads, code, buffers, shape) -> the product kernels that ran"},
+    {"use_threads_of", use_threads, METH_O, "Runs on the OpenMP threads of the library at this path, which is bytes."},
     {"instruction_sets", list_instruction_sets, METH_NOARGS, "The names that `run` takes here, fastest first."},
     {},
 };

@@ -1,5 +1,5 @@
 // Runs a checked program on a team of threads.
-#include <omp.h>
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -18,6 +18,12 @@ struct alignas(64) CacheLine {
 // OpenMP's threads do not survive a fork, and waiting for them would hang the child.
 bool forked = false;
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+// The calls that GCC makes of `omp parallel`. LLVM's and Intel's runtimes answer them too.
+struct {
+    void (*parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+    int (*rank)(), (*size)();
+} openmp;
 
 const Kernels& find_kernels(const char* isa) {
     static const std::vector<const Kernels*> present = instruction_sets();
@@ -63,9 +69,19 @@ void execute(const Step& s, const Worker& w) {
 
 }  // namespace
 
+void use_threads_of(const char* path) {
+    void* library = dlopen(path, RTLD_LAZY);
+    auto find = [&](auto& function, const char* name) {
+        if (!library || !(function = reinterpret_cast<std::decay_t<decltype(function)>>(dlsym(library, name))))
+            throw std::invalid_argument(std::string("native core: ") + path + " was built without OpenMP's " + name);
+    };
+    find(openmp.rank, "omp_get_thread_num"), find(openmp.size, "omp_get_num_threads"), find(openmp.parallel, "GOMP_parallel");
+}
+
 std::vector<const Kernels*> instruction_sets() {
     std::vector<const Kernels*> present;
-    for (const Kernels* kernels : {avx512_kernels(), avx2_kernels(), neon_dot_kernels(), neon_kernels(), portable_kernels()})
+    for (const Kernels* kernels : {avx512_kernels(), avx512_vnni_kernels(), avx_vnni_kernels(), avx2_kernels(),
+                                   neon_dot_kernels(), neon_kernels(), portable_kernels()})
         if (kernels) present.push_back(kernels);
     return present;
 }
@@ -78,11 +94,11 @@ void with_team(int threads, Scratch needs, const std::function<void(Team&, char*
     if (kept.size() < lines) kept = std::vector<CacheLine>(lines + lines / 8);
     char* scratch = reinterpret_cast<char*>(kept.data());
     std::vector<Counter> counters(threads + 1);
-#pragma omp parallel num_threads(threads)
-    {
-        Team team(omp_get_thread_num(), omp_get_num_threads(), counters.data());
+    auto join = [&] {
+        Team team(openmp.rank(), openmp.size(), counters.data());
         body(team, scratch + team.rank * own, scratch + threads * own);
-    }
+    };
+    openmp.parallel([](void* call) { (*static_cast<decltype(join)*>(call))(); }, &join, threads, 0);
     if (own > KEPT_BYTES) kept = std::vector<CacheLine>();
 }
 

@@ -41,6 +41,10 @@ enum Used {
 // The instruction sets that this processor can run, fastest first.
 std::vector<const Kernels*> instruction_sets();
 
+// Comes before any `run`, which takes its threads from the OpenMP runtime of that library. The core links to none,
+// since a second one would fight the first for the cores, and on macOS abort. Throws std::invalid_argument.
+void use_threads_of(const char* path);
+
 // Checks every instruction before it runs any; throws std::invalid_argument.
 int run(const char* isa, int threads, const Instruction* code, Index instructions, const Buffer* buffers,
         Index buffer_count, const Shape& shape);

@@ -107,6 +107,12 @@ def test_bench_a_checkpoint(cli, files, quick):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+def test_bench_without_linux(cli, files, quick, monkeypatch):
+    monkeypatch.setattr("samebits.verify.bench.memory.STATUS", files.root / "absent")
+    result = cli("bench", files.checkpoint, "--contexts", 64)
+    assert (result.status, result.out, "only Linux" in result.err) == (2, "", True)
+
+
 def test_bench_keeps_names_as_text(cli, files, quick):
     cli("convert", "--base_model", files.base, "--tensors_path", files.factors, "--save_per_layer", files.root / "all")
     layer = (files.root / "all/factors/0/mlp.up_proj").rename(files.root / "=1+$x^$")

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from ...convert import SamebitsForCausalLM
+from ...sparse_ops import BadInput
 from ...sparse_ops.model.modules import Linear
 from ..inputs import seeded_ids
 from ..memory import release_memory
 from .timing import clock
+
+STATUS = Path("/proc/self/status")
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,13 @@ def size_ratios(model: SamebitsForCausalLM) -> tuple[float, float]:
     return sum(matrix.nbytes for matrix in matrices) / float16, held / float16
 
 
+def check_measurable(device: torch.device) -> None:
+    if device.type == "cpu" and not STATUS.exists():
+        raise BadInput("--contexts needs the peak of a process's memory, which only Linux lets it reset")
+
+
 def _resident(field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    found = re.search(rf"{field}:\s*(\d+) kB", STATUS.read_text())
     assert found
     return int(found[1]) << 10
 
@@ -47,7 +55,7 @@ def _growth(call: Callable[[], Tensor], device: torch.device) -> tuple[int, floa
         seconds = clock(lambda: call().cpu())
         return torch.cuda.max_memory_allocated(device) - before, seconds
     release_memory()  # or the call would reuse freed pages, unseen
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    STATUS.with_name("clear_refs").write_text("5")  # resets the peak
     before, seconds = _resident("VmRSS"), clock(call)
     return _resident("VmHWM") - before, seconds
 

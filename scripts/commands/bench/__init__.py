@@ -77,6 +77,7 @@ def run(args: argparse.Namespace) -> int:
     from samebits.sparse_ops import BadInput
     from samebits.sparse_ops.devices import find_device
     from samebits.verify.bench import files, models, products, runtime, suite
+    from samebits.verify.bench.memory import check_measurable
     from samebits.verify.inputs import check_tokens
 
     torch.set_num_threads(args.threads or torch.get_num_threads())
@@ -93,6 +94,8 @@ def run(args: argparse.Namespace) -> int:
         refuse_unused(args, "low-bit codes, which are dense", "sparsity")
         args.sparsity = 0.0
     check_tokens(max(*args.tokens, args.prompt_tokens, *args.contexts or ()), "a number of tokens")
+    if args.contexts:
+        check_measurable(device)
     subject, peers = suite.Subject(args.subject, args.sparsity, args.bits), suite.choose_peers(args.peers, device)
     with ExitStack() as stack:
         output, plot = staged_outputs(stack, args.overwrite, args.output, args.plot)

@@ -26,6 +26,8 @@ PRODUCT_KERNELS = (
     "grouped tiles",
 )  # `Used` in program.h
 
+_core.use_threads_of(os.fsencode(torch._C.__file__))
+
 
 def instruction_sets() -> list[str]:
     """Those that this processor can run, fastest first."""

@@ -16,8 +16,8 @@ template <int ROWS> void score_keys(const Head& head, const Queries& queries, In
         for (Index i = 0; i < head.dim; i += 2)
             UNROLL for (int r = 0; r < ROWS; r++)
                 UNROLL for (int v = 0; v < 2; v++)
-                    sums[r][v] = multiply_add(sums[r][v], load<Shorts>(k + i * PAGE + v * SHORTS),
-                                              broadcast_pair(q[r] + i));
+                    sums[r][v] = multiply_add(sums[r][v], paired(load<Shorts>(k + i * PAGE + v * SHORTS)),
+                                              paired(broadcast_pair(q[r] + i)));
         UNROLL for (int v = 0; v < 2; v++) {
             const Index first = key + v * LANES;
             Ints ranks = load<Ints>(queries.ranks + first);
@@ -89,9 +89,9 @@ void mix_values(const Head& head, const Queries& queries, Index keys, Index dim,
         for (Index key = block; key < block + PAGE; key += 2)
             UNROLL for (int r = 0; r < ROWS; r++)
                 UNROLL for (int v = 0; v < VECTORS; v++) {
-                    Shorts values = load<Shorts>(page + (key - block) * head.padded_dim + v * SHORTS);
-                    high[r][v] = multiply_add(high[r][v], values, broadcast_pair(digits + 2 * r * keys + key));
-                    low[r][v] = multiply_add(low[r][v], values, broadcast_pair(digits + (2 * r + 1) * keys + key));
+                    Shorts values = paired(load<Shorts>(page + (key - block) * head.padded_dim + v * SHORTS));
+                    high[r][v] = multiply_add(high[r][v], values, paired(broadcast_pair(digits + 2 * r * keys + key)));
+                    low[r][v] = multiply_add(low[r][v], values, paired(broadcast_pair(digits + (2 * r + 1) * keys + key)));
                 }
         UNROLL for (int r = 0; r < ROWS; r++)
             UNROLL for (int v = 0; v < VECTORS; v++) carry<LOW_BITS>(high[r][v], low[r][v]);

@@ -15,8 +15,9 @@ INLINE Ints round_to_ints(Floats v) { return vcvtnq_s32_f32(v); }
 template <class V> INLINE void pin(V& v) { asm("" : "+w"(v)); }
 INLINE Doubles widen_floats(HalfFloats v) { return vcvt_f64_f32(v); }
 INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles sums) { return vfmaq_f64(sums, a, b); }
-INLINE Shorts zip_low(Shorts a, Shorts b) { return vzip1q_s16(a, b); }
-INLINE Shorts zip_high(Shorts a, Shorts b) { return vzip2q_s16(a, b); }
+INLINE Shorts paired(Shorts v) { return SHUFFLE_TWO(v, v, 0, 2, 4, 6, 1, 3, 5, 7); }
+INLINE Shorts zip_low(Shorts a, Shorts b) { return vcombine_s16(vget_low_s16(a), vget_low_s16(b)); }
+INLINE Shorts zip_high(Shorts a, Shorts b) { return vcombine_s16(vget_high_s16(a), vget_high_s16(b)); }
 INLINE Shorts widen(const int8_t* values) { return vmovl_s8(vld1_s8(values)); }
 template <int EACH> INLINE Shorts times(Shorts widened, const uint8_t* by) { return widened * int16_t(*by); }
 INLINE Ints4 lane_sums(Ints a, Ints b, Ints c, Ints d) { return vpaddq_s32(vpaddq_s32(a, b), vpaddq_s32(c, d)); }
@@ -35,8 +36,9 @@ INLINE Shorts pick_top(const int8_t* bytes, Shorts places) {
     return Shorts(vqtbl1q_s8(vld1q_s8(bytes), Bytes(places << 8 | 0x80)));
 }
 
+// So a lane's pair is one short of each half.
 INLINE Ints multiply_add(Ints sums, Shorts a, Shorts b) {
-    return sums + Ints(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
+    return vmlal_high_s16(vmlal_s16(sums, vget_low_s16(a), vget_low_s16(b)), a, b);
 }
 
 template <class Value, class Use> INLINE void expand(const Value*& values, const uint8_t* mask, Use use) {

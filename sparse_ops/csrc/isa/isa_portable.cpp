@@ -19,8 +19,9 @@ template <class Value> constexpr int EXPANDED = 8;
 template <class V> INLINE void pin(V&) {}
 INLINE Doubles widen_floats(HalfFloats v) { return __builtin_convertvector(v, Doubles); }
 INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles sums) { return a * b + sums; }
-INLINE Shorts zip_low(Shorts a, Shorts b) { return __builtin_shuffle(a, b, Shorts{0, 8, 1, 9, 2, 10, 3, 11}); }
-INLINE Shorts zip_high(Shorts a, Shorts b) { return __builtin_shuffle(a, b, Shorts{4, 12, 5, 13, 6, 14, 7, 15}); }
+INLINE Shorts paired(Shorts v) { return v; }
+INLINE Shorts zip_low(Shorts a, Shorts b) { return SHUFFLE_TWO(a, b, 0, 8, 1, 9, 2, 10, 3, 11); }
+INLINE Shorts zip_high(Shorts a, Shorts b) { return SHUFFLE_TWO(a, b, 4, 12, 5, 13, 6, 14, 7, 15); }
 template <int EACH> INLINE Shorts times(Shorts widened, const uint8_t* by) { return widened * int16_t(*by); }
 
 INLINE Ints round_to_ints(Floats v) {

@@ -3,7 +3,7 @@
 constexpr int RUN_VECTORS = WORD / LANES;
 
 template <int SIDE = 1> INLINE Ints hadamard_lanes(Ints v) {
-    const Ints lane = counting<Ints, LANES>(), partner = __builtin_shuffle(v, lane ^ SIDE);
+    const Ints lane = counting<Ints, LANES>(), partner = SHUFFLE(v, lane ^ SIDE);
     v = (lane & SIDE) != 0 ? partner - v : partner + v;
     if constexpr (2 * SIDE < LANES) return hadamard_lanes<2 * SIDE>(v);
     else return v;

@@ -23,8 +23,8 @@ INLINE void fill_as(const Groups& given, Index first_row, Index rows, Index firs
     const Shorts lanes = counting<Shorts, SHORTS>(), places = lanes >> g.shift;
     auto read = [&](const Term* own, const int16_t* blocks, size_t slot) LAMBDA {
         own += slot >> g.shift;
-        if constexpr (!BLOCKS) return __builtin_shuffle(load<Shorts>(own), places);
-        else return rounded_product(pick_top(own, places), __builtin_shuffle(broadcast_pair(blocks + slot / 16), lanes / 16));
+        if constexpr (!BLOCKS) return SHUFFLE(load<Shorts>(own), places);
+        else return rounded_product(pick_top(own, places), SHUFFLE(broadcast_pair(blocks + slot / 16), lanes / 16));
     };
     const Term* own = static_cast<const Term*>(g.terms) + first_row * PARTS * g.count;
     const int16_t* blocks = g.blocks + first_row * PARTS * g.block_count;

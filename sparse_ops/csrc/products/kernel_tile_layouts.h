@@ -32,7 +32,7 @@ void pack_as(const float* x, Index tokens, const Matrix& m, int16_t* tile, float
                 int16_t* to = tile + (column + 2 * i) * TILE;
                 Bits a = Bits(pairs[0][i]), b = Bits(pairs[HALVES - 1][i]);
                 if constexpr (LAYOUT == Layout::PAIRS) {
-                    store(to + 2 * first, a);
+                    store(to + 2 * first, paired(Shorts(a)));
                 } else {
                     store(to + first, (a & 0xffff) | b << 16);
                     store(to + first + TILE, a >> 16 | (b & 0xffff0000));

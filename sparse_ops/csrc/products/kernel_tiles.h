@@ -21,7 +21,7 @@ INLINE void sparse_row(const Entries& row, Index count, const int16_t* x, Sums<V
         UNROLL for (int c = 0; c < CHAINS; c++, i += 2) {
             const uint32_t both = load<uint32_t>(row.columns + i);  // loads are the bottleneck here
             const int16_t *one = x + size_t(both & 0xffff) * 4, *other = x + size_t(both >> 16) * 4;
-            const Shorts w = broadcast_pair(row.weights + i);
+            const Shorts w = paired(broadcast_pair(row.weights + i));
             UNROLL for (int v = 0; v < VECTORS; v += 2) {
                 Shorts a = load<Shorts>(one + v * LANES), b = load<Shorts>(other + v * LANES);
                 pin(a), pin(b);  // or each is loaded twice
@@ -43,7 +43,7 @@ INLINE void dense_rows(const Entries* rows, Index count, const int16_t* x, Sums<
     Index i = 0;
     do {
         UNROLL for (int r = 0; r < DENSE_TILE_ROWS; r++) {
-            const Shorts w = broadcast_pair(rows[r].weights + i);
+            const Shorts w = paired(broadcast_pair(rows[r].weights + i));
             UNROLL for (int v = 0; v < VECTORS; v++)
                 block[r][v] = multiply_add(block[r][v], load<Shorts>(x + i * TILE + v * SHORTS), w);
         }

@@ -401,5 +401,9 @@ def test_a_non_finite_input_is_not_hidden(name, tokens, bad):
     assert not BACKENDS[name].attend(x, x, x, Batch(None), 0, 64)[0, 3:].isfinite().any()
 
 
+def test_scipy_is_held_to_its_own_products():
+    assert {x for x in OPERATIONS if not table.repeats_reference(LISTED["SciPy CSR"], x)} == {"linear", "indexed"}
+
+
 def test_every_operation_is_tested_here_and_pinned():
     assert covered == OPERATIONS == {operation for calls in operation_cases().values() for operation, _ in calls}

@@ -16,6 +16,7 @@ template <class T> std::vector<T> receive() {
 }
 
 int main(int, char** arguments) {
+    use_threads_of("libgomp.so.1");
     for (std::vector<Shape> shape; !(shape = receive<Shape>()).empty(); fflush(stdout)) {
         auto code = receive<Instruction>();
         auto table = receive<Buffer>();

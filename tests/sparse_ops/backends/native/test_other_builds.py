@@ -1,10 +1,12 @@
-"""The pinned hashes from the core as built for Arm, and on an x86 processor without AVX, both under qemu-user."""
+"""The core as built for other machines. Under qemu-user it gives the pinned hashes; for macOS it is only linked."""
 
 import ctypes
 import os
 import platform
 import shutil
 import subprocess
+import sys
+import sysconfig
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,7 +23,7 @@ from samebits.verify.runners import model_logits
 from samebits.verify.selftest import hash_calls, operation_cases, small_model
 
 NATIVE = ROOT / "sparse_ops" / "csrc"
-FLAGS = [f"@{NATIVE}/compiler-flags", f"-I{NATIVE}"]
+FLAGS = [*(NATIVE / "compiler-flags").read_text().split(), f"-I{NATIVE}"]
 
 
 class Remote(Native):
@@ -54,11 +56,11 @@ def require(*programs):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{missing[0]} is not installed")
 
 
-def build(folder, compiler):
+def build(folder, *compiler):
     sources = [Path(__file__).with_name("serve.cpp"), *(x for x in NATIVE.rglob("*.cpp") if x.name != "module.cpp")]
 
     def run(*arguments):
-        subprocess.run([compiler, *FLAGS, *arguments], cwd=folder, check=True)
+        subprocess.run([*compiler, *FLAGS, *arguments], cwd=folder, check=True)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda source: run("-c", source), sources))
@@ -88,9 +90,10 @@ def check_pinned(*command):
     assert process.returncode == 0
 
 
-def test_neon(tmp_path):
-    require("aarch64-linux-gnu-g++", "qemu-aarch64")
-    program = build(tmp_path, "aarch64-linux-gnu-g++")
+@pytest.mark.parametrize("compiler", ["aarch64-linux-gnu-g++", "clang++ --target=aarch64-linux-gnu"])
+def test_neon(tmp_path, compiler):
+    require("aarch64-linux-gnu-g++", "qemu-aarch64", compiler.split()[0])
+    program = build(tmp_path, *compiler.split())
     for isa in ("neon-dot", "neon", "portable"):
         check_pinned("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", program, isa)
 
@@ -101,3 +104,12 @@ def test_older_x86(tmp_path):
     program = build(tmp_path, "g++")
     check_pinned("qemu-x86_64", "-cpu", "Nehalem", program, "portable")
     check_pinned("qemu-x86_64", "-cpu", "Haswell", program, "avx2")
+
+
+def test_apple_silicon(tmp_path):
+    """A program links only if macOS has every function that the core calls."""
+    zig = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos.14.0", "-g0", "-w"]
+    program = build(tmp_path, *zig).read_bytes()
+    assert program[:8] == bytes.fromhex("cffaedfe 0c000001")  # Mach-O, arm64
+    python = f"-I{sysconfig.get_path('include')}"
+    subprocess.run([*zig, *FLAGS, python, "-c", NATIVE / "module.cpp", "-o", "module.o"], cwd=tmp_path, check=True)
