@@ -51,11 +51,15 @@ void pack_tile(const float* x, Index tokens, const Matrix& m, Layout layout, int
 template <int VECTORS> struct Sums {
     Ints low[VECTORS], high[VECTORS];
 
-    INLINE void add(int v, Ints stretch, bool first) {
-        Ints upper = first ? Ints{} : high[v];
-        if (!first) stretch += low[v];
-        carry<16>(upper, stretch);
-        high[v] = upper, low[v] = stretch;
+    // Of the columns from `start` on. It must carry at the end of each stretch.
+    INLINE void add(int v, Ints part, Index start, bool carries) {
+        if (start) part += low[v];
+        if (carries) {
+            Ints upper = start < STRETCH ? Ints{} : high[v];
+            carry<16>(upper, part);
+            high[v] = upper;
+        }
+        low[v] = part;
     }
 };
 

@@ -13,7 +13,7 @@ static_assert(TILE_ROWS % DENSE_TILE_ROWS == 0 && TILE_ROWS % LANES == 0 && TILE
 constexpr int MOST_CHAINS = 4;
 
 template <int VECTORS>
-INLINE void sparse_row(const Entries& row, Index count, const int16_t* x, Sums<VECTORS>& sums, bool first) {
+INLINE void sparse_row(const Entries& row, Index count, const int16_t* x, Sums<VECTORS>& sums, Index start, bool carries) {
     constexpr int CHAINS = lesser(MOST_CHAINS, greater(1, SPARSE_SUMS / VECTORS));  // to cover the multiplier's latency
     Ints chain[CHAINS][VECTORS] = {};
     Index i = 0;
@@ -33,12 +33,12 @@ INLINE void sparse_row(const Entries& row, Index count, const int16_t* x, Sums<V
     UNROLL for (int v = 0; v < VECTORS; v++) {
         UNROLL for (int c = 0; c < CHAINS; c++) pin(chain[c][v]);
         UNROLL for (int c = 1; c < CHAINS; c++) chain[0][v] += chain[c][v];
-        sums.add(v, chain[0][v], first);
+        sums.add(v, chain[0][v], start, carries);
     }
 }
 
 template <int VECTORS>
-INLINE void dense_rows(const Entries* rows, Index count, const int16_t* x, Sums<VECTORS>* sums, bool first) {
+INLINE void dense_rows(const Entries* rows, Index count, const int16_t* x, Sums<VECTORS>* sums, Index start) {
     Ints block[DENSE_TILE_ROWS][VECTORS] = {};
     Index i = 0;
     do {
@@ -51,13 +51,15 @@ INLINE void dense_rows(const Entries* rows, Index count, const int16_t* x, Sums<
     UNROLL for (int r = 0; r < DENSE_TILE_ROWS; r++)
         UNROLL for (int v = 0; v < VECTORS; v++) {
             pin(block[r][v]);
-            sums[r].add(v, block[r][v], first);
+            sums[r].add(v, block[r][v], start, true);
         }
 }
 
 template <class R> struct TileRun {
     static constexpr Layout LAYOUT = R::SPARSE ? Layout::COLUMNS : Layout::PAIRS;
     static constexpr Index STEP = R::SPARSE ? 1 : DENSE_TILE_ROWS;
+    // Columns in one pass. A sparse row loads for every multiply, so its part of the tile must stay in the L1 cache.
+    static constexpr Index SPAN = R::SPARSE ? lesser<Index>(STRETCH, (32 << 10) / (2 * TILE)) : STRETCH;
 
     const Product& p;
     const Index first_row, rows, width;
@@ -97,8 +99,8 @@ template <class R> struct TileRun {
         const int16_t* x = p.x + (tile * width + start) * TILE;
         auto* sums = reinterpret_cast<Sums<VECTORS>*>(reinterpret_cast<Sums<TILE_VECTORS>*>(entries + TILE_ROWS) +
                                                       tile * TILE_ROWS);
-        const Index lines = next_x ? ceil_div(STRETCH * TILE / 32 * STEP, rows) : 0;
-        const Index expected = p.matrix.count / p.matrix.rows * STRETCH / width + 32, AHEAD = 12;
+        const Index lines = next_x ? ceil_div(SPAN * TILE / 32 * STEP, rows) : 0;
+        const Index expected = p.matrix.count / p.matrix.rows * SPAN / width + 32, AHEAD = 12;
         for (Index r = tile ? 0 : -STEP; r < rows; r += STEP) {
             if (tile == 0)
                 for (Index next = r + STEP; next < lesser(r + 2 * STEP, rows); next++) {
@@ -108,8 +110,8 @@ template <class R> struct TileRun {
                 }
             if (r < 0) continue;
             for (Index line = 0; line < lines; line++, next_x += 32) __builtin_prefetch(next_x, 0, 2);
-            if constexpr (R::SPARSE) sparse_row(entries_of(r), counts[r], x, sums[r], start == 0);
-            else dense_rows(&entries_of(r), end - start, x, sums + r, start == 0);
+            if constexpr (R::SPARSE) sparse_row(entries_of(r), counts[r], x, sums[r], start, end % STRETCH == 0 || end == width);
+            else dense_rows(&entries_of(r), end - start, x, sums + r, start);
         }
         if (end == width) write_tile<LAYOUT>(p, sums, first_row, rows, tile * TILE);
     }
@@ -119,7 +121,7 @@ template <class R> struct TileRun {
         const Index tiles = ceil_div(p.tokens, TILE);
         const bool in_l2 = tiles * width * TILE * 2 <= 384 << 10;
         for (start = 0; start < width; start = end) {
-            end = lesser(start + STRETCH, width);
+            end = lesser(start + SPAN, width);
             for (Index tile = 0; tile < tiles; tile++) {
                 const Index next = tile + 1 < tiles ? (tile + 1) * width + start : end % width;
                 with_constant<MOST>(sum_vectors(LAYOUT, p.tokens - tile * TILE) / UNIT, [&](auto units) {
