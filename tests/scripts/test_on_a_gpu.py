@@ -70,7 +70,7 @@ def test_the_pretend_gpu_keeps_cudas_rules():
             lambda: host[there.long()],
             lambda: there.int() @ there.int(),
         ):
-            with pytest.raises((RuntimeError, TypeError), match="(?i)cuda"):
+            with pytest.raises((RuntimeError, TypeError), match=r"(?i)cuda"):
                 mistake()
 
 
