@@ -12,8 +12,8 @@ static_assert(TILE_ROWS % DENSE_TILE_ROWS == 0 && TILE_ROWS % LANES == 0 && TILE
 
 constexpr int MOST_CHAINS = 4;
 
-template <int VECTORS>
-INLINE void sparse_row(const Entries& row, Index count, const int16_t* x, Sums<VECTORS>& sums, Index start, bool carries) {
+template <int VECTORS, bool CARRIES>
+INLINE void sparse_row(const Entries& row, Index count, const int16_t* x, Sums<VECTORS>& sums, Index start) {
     constexpr int CHAINS = lesser(MOST_CHAINS, greater(1, SPARSE_SUMS / VECTORS));  // to cover the multiplier's latency
     Ints chain[CHAINS][VECTORS] = {};
     Index i = 0;
@@ -33,7 +33,7 @@ INLINE void sparse_row(const Entries& row, Index count, const int16_t* x, Sums<V
     UNROLL for (int v = 0; v < VECTORS; v++) {
         UNROLL for (int c = 0; c < CHAINS; c++) pin(chain[c][v]);
         UNROLL for (int c = 1; c < CHAINS; c++) chain[0][v] += chain[c][v];
-        sums.add(v, chain[0][v], start, carries);
+        sums.add(v, chain[0][v], start, CARRIES);
     }
 }
 
@@ -58,11 +58,12 @@ INLINE void dense_rows(const Entries* rows, Index count, const int16_t* x, Sums<
 template <class R> struct TileRun {
     static constexpr Layout LAYOUT = R::SPARSE ? Layout::COLUMNS : Layout::PAIRS;
     static constexpr Index STEP = R::SPARSE ? 1 : DENSE_TILE_ROWS;
-    // Columns in one pass. A sparse row loads for every multiply, so its part of the tile must stay in the L1 cache.
-    static constexpr Index SPAN = R::SPARSE ? lesser<Index>(STRETCH, (32 << 10) / (2 * TILE)) : STRETCH;
+    // A sparse row loads for every multiply, so the part of the tile that a pass reads must stay in the L1 cache.
+    static constexpr bool MAY_HALVE = R::SPARSE && STRETCH * TILE * 2 > 32 << 10;
 
     const Product& p;
     const Index first_row, rows, width;
+    const Index span = MAY_HALVE && p.tokens > TILE / 2 ? STRETCH / 2 : STRETCH;  // columns in a pass
     Entries* const entries;
     Index start = 0, end = 0;
     R row[TILE_ROWS];
@@ -95,12 +96,12 @@ template <class R> struct TileRun {
 
     // The first tile's pass unpacks a step ahead of itself and prefetches further ahead still, so that waiting
     // for memory overlaps the multiplying. Every pass prefetches the activations of the next.
-    template <int VECTORS> __attribute__((noinline)) void pass(Index tile, const int16_t* next_x) {
+    template <int VECTORS, bool CARRIES> __attribute__((noinline)) void pass(Index tile, const int16_t* next_x) {
         const int16_t* x = p.x + (tile * width + start) * TILE;
         auto* sums = reinterpret_cast<Sums<VECTORS>*>(reinterpret_cast<Sums<TILE_VECTORS>*>(entries + TILE_ROWS) +
                                                       tile * TILE_ROWS);
-        const Index lines = next_x ? ceil_div(SPAN * TILE / 32 * STEP, rows) : 0;
-        const Index expected = p.matrix.count / p.matrix.rows * SPAN / width + 32, AHEAD = 12;
+        const Index lines = next_x ? ceil_div(span * TILE / 32 * STEP, rows) : 0;
+        const Index expected = p.matrix.count / p.matrix.rows * span / width + 32, AHEAD = 12;
         for (Index r = tile ? 0 : -STEP; r < rows; r += STEP) {
             if (tile == 0)
                 for (Index next = r + STEP; next < lesser(r + 2 * STEP, rows); next++) {
@@ -110,7 +111,7 @@ template <class R> struct TileRun {
                 }
             if (r < 0) continue;
             for (Index line = 0; line < lines; line++, next_x += 32) __builtin_prefetch(next_x, 0, 2);
-            if constexpr (R::SPARSE) sparse_row(entries_of(r), counts[r], x, sums[r], start, end % STRETCH == 0 || end == width);
+            if constexpr (R::SPARSE) sparse_row<VECTORS, CARRIES>(entries_of(r), counts[r], x, sums[r], start);
             else dense_rows(&entries_of(r), end - start, x, sums + r, start);
         }
         if (end == width) write_tile<LAYOUT>(p, sums, first_row, rows, tile * TILE);
@@ -121,11 +122,13 @@ template <class R> struct TileRun {
         const Index tiles = ceil_div(p.tokens, TILE);
         const bool in_l2 = tiles * width * TILE * 2 <= 384 << 10;
         for (start = 0; start < width; start = end) {
-            end = lesser(start + SPAN, width);
+            end = lesser(start + span, width);
             for (Index tile = 0; tile < tiles; tile++) {
                 const Index next = tile + 1 < tiles ? (tile + 1) * width + start : end % width;
                 with_constant<MOST>(sum_vectors(LAYOUT, p.tokens - tile * TILE) / UNIT, [&](auto units) {
-                    pass<UNIT * units>(tile, in_l2 ? nullptr : p.x + next * TILE);
+                    const int16_t* next_x = in_l2 ? nullptr : p.x + next * TILE;
+                    if (end % STRETCH && end < width) pass<UNIT * units, !MAY_HALVE>(tile, next_x);
+                    else pass<UNIT * units, true>(tile, next_x);
                 });
             }
         }
