@@ -43,5 +43,6 @@ setup(
     ext_modules=[core],
     cmdclass={"build_ext": BuildSideBySide},
     packages=sorted(packages),
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    # Unforced, setuptools would keep what another compiler or other flags had built.
+    options={"build_ext": {"force": True}, "bdist_wheel": {"py_limited_api": "cp311"}},
 )

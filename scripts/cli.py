@@ -151,6 +151,13 @@ def _fetch(args: argparse.Namespace) -> None:
         setattr(args, name, list(map(found, given)) if isinstance(given, list) else found(given))
 
 
+def _check_instruction_set() -> None:
+    if "SAMEBITS_ISA" in os.environ:
+        from samebits.sparse_ops import Native
+
+        Native()
+
+
 def run_command(run: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
     try:
         if getattr(args, "starts_quickly", False):
@@ -166,6 +173,7 @@ def run_command(run: Callable[[argparse.Namespace], int], args: argparse.Namespa
             logging.disable_progress_bar()
         try:
             with naming_full_disks():
+                _check_instruction_set()
                 _fetch(args)
                 with reading(*_inputs(args)):
                     code = run(args)

@@ -2,7 +2,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-import triton_backend  # noqa: F401  before anything else imports Triton
+import triton_backend  # before anything else imports Triton
 from helpers import SMALL, byte_tokenizer, tiny
 from hypothesis import settings
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -14,6 +14,8 @@ from samebits.scripts.main import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+if not triton_backend.HAS_TRITON:
+    collect_ignore = ["sparse_ops/backends/gpu", "scripts/test_on_a_gpu.py", "test_gpu_script.py"]
 
 
 def write_tokenizer(folder):

@@ -16,6 +16,8 @@ from samebits.sparse_ops import Native
 from samebits.sparse_ops.backends.table import BACKENDS
 from samebits.verify.runtime import open_session, run_on_ids, run_session
 
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
 OTHERS = ROOT / "tests/made_by_others"
@@ -84,7 +86,7 @@ def launcher(ranks):
     """The command that stands for `samebits` on so many ranks, over loopback, and its environment."""
     launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "samebits.scripts.main"]
-    return launch if ranks > 1 else [sys.executable, *launch[-2:]], os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    return launch if ranks > 1 else [sys.executable, *launch[-2:]], os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK}
 
 
 def torchrun(ranks, *arguments):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, assert_same, flip_byte
+from helpers import ROOT, assert_same, flip_byte, needs_linux
 
 from samebits.convert import load
 from samebits.sparse_ops import Damaged, Reference, seeded, use_backend
@@ -93,6 +93,7 @@ def quick(monkeypatch):
         monkeypatch.setattr(module, "rotation_bytes", lambda device: 1 << 16)
 
 
+@needs_linux
 def test_bench_a_checkpoint(cli, files, quick):
     output, plot = files.root / "rows.json", files.root / "plot.png"
     options = ["--tokens", 1, 20, "--rounds", 1, "--prompt_tokens", 8, "--peers", "transformers", "--contexts", 64, 640]
@@ -111,6 +112,13 @@ def test_bench_without_linux(cli, files, quick, monkeypatch):
     monkeypatch.setattr("samebits.verify.bench.memory.STATUS", files.root / "absent")
     result = cli("bench", files.checkpoint, "--contexts", 64)
     assert (result.status, result.out, "only Linux" in result.err) == (2, "", True)
+
+
+@pytest.mark.parametrize("command", [["verify"], ["generate", "--prompt", "w1"]])
+def test_an_unknown_instruction_set_is_refused_at_once(cli, files, monkeypatch, command):
+    monkeypatch.setenv("SAMEBITS_ISA", "AVX2")
+    result = cli(*command, files.checkpoint)
+    assert (result.status, result.out, "SAMEBITS_ISA is 'AVX2'" in result.err) == (2, "", True)
 
 
 def test_bench_keeps_names_as_text(cli, files, quick):

@@ -27,6 +27,8 @@ PRODUCT_KERNELS = (
 )  # `Used` in program.h
 
 _core.use_threads_of(os.fsencode(torch._C.__file__))
+# Those threads do not survive a fork, and torch's own operations would wait for them for ever.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def instruction_sets() -> list[str]:
@@ -51,7 +53,8 @@ class Native(Assembler):
         present = instruction_sets()
         self.isa = isa or os.environ.get("SAMEBITS_ISA") or present[0]
         if self.isa not in present:
-            raise BadInput(f"this processor cannot run the instruction set '{self.isa}'; it has {', '.join(present)}")
+            named = "the instruction set" if isa else "SAMEBITS_ISA"
+            raise BadInput(f"{named} is '{self.isa}', but this processor's are {', '.join(present)}")
         self._used = 0
 
     @property

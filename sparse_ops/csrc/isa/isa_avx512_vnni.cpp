@@ -2,9 +2,9 @@
 #include "../kernels.h"
 
 #if defined(__x86_64__)
-#include <immintrin.h>
-
 #include "target.h"
+
+#include <immintrin.h>
 
 BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,bmi2,fma,popcnt")
 namespace samebits {

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from helpers import tiny, torchrun
+from helpers import LOOPBACK, tiny, torchrun
 from hypothesis import given
 from hypothesis import strategies as st
 from triton_backend import needs_gpu
@@ -76,7 +76,7 @@ def test_three_ranks(tmp_path, device):
     (tmp_path / "damaged/samebits.json").write_bytes((tmp_path / "sparse/samebits.json").read_bytes())
     (tmp_path / "damaged/config.json").write_bytes((tmp_path / "sparse/config.json").read_bytes())
 
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": LOOPBACK}
     commands = ([sys.executable, "-c", RANK, str(rank), "3", device, tmp_path] for rank in range(3))
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) for command in commands]
     reports = [json.loads(rank.communicate(timeout=300)[0]) for rank in ranks]

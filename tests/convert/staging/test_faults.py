@@ -13,7 +13,7 @@ from itertools import count
 import onnxruntime
 import pytest
 import torch
-from helpers import ROOT, listing, onnx_logits
+from helpers import ROOT, listing, needs_linux, onnx_logits
 
 from samebits.convert import convert, load
 from samebits.convert.hub import read_tokenizer
@@ -164,6 +164,7 @@ def test_a_full_disk_under_a_single_file(cli, files, name):
     fill_the_disk(cli, files, [*command, files.checkpoint, f"--{name.partition('.')[0]}", files.root / name], 900)
 
 
+@needs_linux
 def test_a_full_disk_under_the_printed_output():
     command = [sys.executable, "-m", "samebits.scripts.main", "inspect", RELEASED / "graph/model.onnx"]
     with open("/dev/full", "w") as full:

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from helpers import LOOPBACK
 from torch import nn
 
 from samebits.convert import load, patch_model
@@ -122,7 +123,7 @@ distributed.destroy_process_group()
 
 
 def test_all_ranks_fail_together(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     commands = [[sys.executable, "-c", RANKS, rank, tmp_path / "store"] for rank in "01"]
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
     first, second = (rank.communicate(timeout=180)[0].splitlines()[-3:] for rank in ranks)

@@ -10,6 +10,7 @@ from samebits.sparse_ops.backends.native.assembler import Op, buffer, encode
 from samebits.sparse_ops.batch import Batch
 from samebits.sparse_ops.cache import KVCache
 from samebits.sparse_ops.slots import Slots, Span
+from samebits.verify.runners import threads
 
 MATRIX = formats.quantise(seeded.uniform((300, 600), 0, 0.3), sparse=True, bits=8)
 X = seeded.uniform((50, 600), 1)
@@ -83,8 +84,9 @@ def test_it_reports_the_kernel_that_ran():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@threads(2)
 def test_after_a_fork():
     expected = Native().linear(X, MATRIX, None).numpy().tobytes()
     if not (child := os.fork()):
-        os._exit(Native().linear(X, MATRIX, None).numpy().tobytes() != expected)
+        os._exit(Native().linear(X, MATRIX, None).numpy().tobytes() != expected or torch.get_num_threads() != 1)
     assert os.waitpid(child, 0)[1] == 0
