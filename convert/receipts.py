@@ -33,7 +33,7 @@ def write_receipt(path: Path, kind: ReceiptKind, fields: dict[str, Any]) -> None
 
 
 def read_receipt(path: Path, kind: ReceiptKind) -> dict[str, Any]:
-    """Its fields, without the versions."""
+    """Its fields. Of its versions, only that of the general arithmetic changes what a replay does, and is kept."""
 
     def once_each(pairs: list[tuple[str, Any]]) -> None:
         for key, count in Counter(key for key, _ in pairs).items():
@@ -49,7 +49,7 @@ def read_receipt(path: Path, kind: ReceiptKind) -> dict[str, Any]:
         raise BadInput(f"{path} is not the receipt of {kind.subject}{hint}")
     with about(path):
         read_versions(content, kind.versions)
-    return {key: value for key, value in content.items() if key not in kind.versions}
+    return {key: value for key, value in content.items() if key not in kind.versions.keys() - GENERAL}
 
 
 def check_fields(content: Any, types: Mapping[str, Any], subject: str = "it") -> None:

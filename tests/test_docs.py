@@ -47,7 +47,9 @@ def folder(files, monkeypatch):
 
 
 def run_line(line, cli, only_options):
-    words = shlex.split(re.sub(r"^(torchrun .*scripts\.main|SAMEBITS_ISA=\w+ samebits)", "samebits", line), comments=True)
+    words = shlex.split(
+        re.sub(r"^(torchrun .*scripts\.main|SAMEBITS_ISA=\w+ samebits)", "samebits", line), comments=True
+    )
     if words[0] == "python" and only_options:
         assert (ROOT / words[1]).exists()
     elif words[0] == "python":

@@ -16,6 +16,7 @@ from ..convert.onnx.importer.recognition import is_our_export
 from ..sparse_ops import BadInput
 from ..sparse_ops.backends.table import BACKENDS, Entry, fastest
 from ..sparse_ops.general.randomness import restart_stream
+from ..sparse_ops.general.versions import general_version
 from ..sparse_ops.parallel.ranks import Ranks
 from .feeds import read_feeds, seeded_feeds
 from .hashes import get_hash
@@ -48,6 +49,7 @@ def _runner(module: OnnxModule, entry: Entry, device: str, thread_count: int | N
 
 
 def graph_runners(module: OnnxModule, devices: Sequence[str]) -> Iterator[Runner]:
+    """Version 1's sums have no native kernels, so there only the functions differ from the reference's."""
     for device in devices:
         yield from (_runner(module, entry, device) for entry in BACKENDS if entry.general and entry.runs_on(device))
         if device == "cpu":
@@ -105,15 +107,21 @@ def _run_everything(
             verdict.runtime_note = f"ONNX Runtime could not run it: {' '.join(str(error).split())}"
 
 
-def verify_onnx(
+def verify_onnx(path: str | Path, *, replay: GraphReceipt | None = None, **options: Any) -> Verdict:
+    """A replay computes in its receipt's version of the arithmetic."""
+    with general_version(replay and replay.general_arithmetic_version):
+        return _verify(path, replay, **options)
+
+
+def _verify(
     path: str | Path,
+    replay: GraphReceipt | None,
     *,
     inputs: str | Path | None = None,
     tokens: int | None = None,
     seed: int = 0,
     devices: Sequence[str] | None = None,
     expect: str | None = None,
-    replay: GraphReceipt | None = None,
     with_receipt: bool = False,
     status: Status = lambda _: None,
 ) -> Verdict:

@@ -12,6 +12,7 @@ from ...sparse_ops import BadInput, arithmetic
 from ...sparse_ops.devices import find_device
 from ...sparse_ops.errors import about
 from ...sparse_ops.general.kernels import check_subnormals
+from ...sparse_ops.general.versions import general_version
 from ..calibration.workspace import Workspace
 from ..checkpoint.assemble import named_tensors
 from ..checkpoint.layout import check_context
@@ -128,6 +129,7 @@ def finetune(
     `Differs` as soon as anything is not as that receipt says.
     """
     settings, work = settings or (replay.settings if replay else Settings()), Workspace(output)
+    version = None if replay is None else replay.general_arithmetic_version
 
     def check() -> None:
         if replay:
@@ -137,7 +139,7 @@ def finetune(
         check()
         progress(step, loss)
 
-    with reading(checkpoint, text, base_model), work.held():
+    with reading(checkpoint, text, base_model), work.held(), general_version(version):
         with staged_folder(output, overwrite, TUNED_MODEL) as folder:
             check_subnormals()
             where, model, tokenizer = find_device(device), load_model(checkpoint), load_tokenizer(Path(checkpoint))

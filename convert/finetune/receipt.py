@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from ...sparse_ops import BadInput
 from ...sparse_ops.errors import about
-from ..receipts import TRAINING, check_fields, read_receipt, write_receipt
+from ...sparse_ops.general.versions import rules
+from ..receipts import GENERAL, TRAINING, check_fields, read_receipt, write_receipt
 from .settings import Settings
 
 NAME = "finetune.json"
@@ -28,12 +29,14 @@ class TrainingReceipt:
     teacher_hash: str | None
     steps: list[dict[str, Any]] = field(default_factory=list)  # `loss` before each update, and `weights_hash` after
     output_hash: str | None = None  # the new checkpoint's model hash
+    general_arithmetic_version: int = field(default_factory=lambda: rules().VERSION)
 
     @property
     def job(self) -> dict[str, Any]:
         """All that the result depends on."""
         sources = {"model": self.model_hash, "text": self.text_hash, "base model": self.teacher_hash}
-        return sources | asdict(self.settings) | TRAINING.versions
+        versions = TRAINING.versions | dict.fromkeys(GENERAL, self.general_arithmetic_version)
+        return sources | asdict(self.settings) | versions
 
     def check_against(self, claimed: Self) -> None:
         """As far as this run has come."""
@@ -52,7 +55,7 @@ class TrainingReceipt:
     def read(cls, path: str | Path) -> Self:
         content = read_receipt(Path(path), TRAINING)
         with about(f"{path} is not a whole receipt"):
-            check_fields(content, HASHES | {"settings": dict, "steps": list})
+            check_fields(content, HASHES | {"settings": dict, "steps": list} | dict.fromkeys(GENERAL, int))
             check_fields(content["settings"], SETTINGS | RATES, "its 'settings'")
             receipt = cls(Settings(**content.pop("settings")), **content)
             if len(receipt.steps) != receipt.settings.steps:

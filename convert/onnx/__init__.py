@@ -1,6 +1,6 @@
 """Exact models as standard ONNX, and any ONNX model as an exact one."""
 
-from .capture.capturing import make_reproducible
+from .capture.reproducible import make_reproducible
 from .export.files import export_onnx, find_difference, onnx_path
 from .importer.importing import OnnxModule, from_onnx
 from .importer.saving import save_onnx

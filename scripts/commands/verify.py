@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from samebits.verify import Verdict
 
 TEXT_TOKENS = 1024
-CHECKPOINT_OPTIONS = ("onnx", "prompt", "text", "base_model", "tensors_path", "adapter", "report", "reproducer")
+CHECKPOINT_OPTIONS = ("onnx", "prompt", "text", "base_model", "tensors_path", "adapter", "reproducer")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,7 @@
 
 namespace doubles {
 using namespace general;
-#include "general/kernel_grids.h"
+#include "general/kernel_sums.h"
 #include "general/kernel_formula.h"
 #include "general/kernel_product.h"
 }  // namespace doubles

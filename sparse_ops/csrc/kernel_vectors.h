@@ -110,7 +110,8 @@ template <class V> INLINE void pin(V& v);                   // holds it in a reg
 INLINE Ints round_to_ints(Floats v);                        // half to even
 INLINE Ints multiply_add(Ints sums, Shorts a, Shorts b);    // each lane gains the products of its two pairs
 INLINE Shorts paired(Shorts v);                             // gives lane i shorts 2i and 2i + 1 as its pair
-INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles sums);  // only where a * b is exact, so fused or not
+INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles sums);  // for estimates, so fused or not
+INLINE bool pairs_pay();                                    // see general/kernel_product.h
 INLINE Doubles widen_floats(HalfFloats v);
 INLINE Shorts zip_low(Shorts a, Shorts b);                  // within each 128 bits, the pairs a0 b0 to a3 b3
 INLINE Shorts zip_high(Shorts a, Shorts b);                 // and a4 b4 to a7 b7

@@ -26,15 +26,15 @@ class _Blocks(threading.local):
     def take(self, size: int) -> tuple[mmap.mmap, int]:
         """A block, and the place in it of `size` bytes that were never used."""
         if size > BLOCK // 4:
-            return _new_block(size), 0
+            return new_block(size), 0
         if (block := self.block()) is None or self.used + size > BLOCK:
-            block = _new_block(BLOCK)
+            block = new_block(BLOCK)
             self.block, self.used = weakref.ref(block), 0
         first, self.used = self.used, self.used + size + -size % LINE
         return block, first
 
 
-def _new_block(size: int) -> mmap.mmap:
+def new_block(size: int) -> mmap.mmap:
     block = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # a system without them
         block.madvise(mmap.MADV_HUGEPAGE)

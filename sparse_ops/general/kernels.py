@@ -7,8 +7,10 @@ the specification, whose float64 `matmul` is the device's own.
 import math
 from array import array
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +18,10 @@ from ..backends import ops
 from ..backends.native import Native
 from ..backends.native.assembler import Op, buffer, lone_instruction
 from ..errors import BadInput
-from . import arithmetic, formulas
+from . import arithmetic, formulas, recycling
+from .versions import rules
+
+AXES = 4  # that a formula's operands may have, once those that can are merged
 
 
 def check_subnormals() -> None:
@@ -28,7 +33,7 @@ def check_subnormals() -> None:
         )
 
 
-def _native(x: Tensor) -> Native | None:
+def native_for(x: Tensor) -> Native | None:
     if not x.is_cpu:
         return None
     backend = ops(x)
@@ -42,7 +47,7 @@ def _run(native: Native, op: Op, sizes: tuple[int, ...], tensors: Sequence[Tenso
     for x in tensors:
         size = x.nbytes if x.is_contiguous() else x.untyped_storage().nbytes() - 4 * int(x.storage_offset())
         buffers += x.data_ptr(), size
-    native.run(lone_instruction(op, sizes, 3), array("q", buffers), (0, 0, 0, 0, 0))
+    native.run(lone_instruction(op, sizes, 4), array("q", buffers), (0, 0, 0, 0, 0))
 
 
 def _check(*tensors: Tensor) -> None:
@@ -62,11 +67,14 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     batch = a.shape[:-2] if a.shape[:-2] == b.shape[:-2] else torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if not (a.numel() and b.numel()):
         return a.new_zeros(*batch, rows, columns)
-    if not (native := _native(a)):
-        return arithmetic.product(a, b)
-    y = a.new_empty(*batch, rows, columns)
-    a, b = (x.expand(*batch, -1, -1).reshape(-1, *x.shape[-2:]) if batch else x[None] for x in (a, b.mT))
-    _run(native, Op.PRODUCT, (a.shape[0], length, rows, *a.stride(), columns, *b.stride()), (a, b, y))
+    if rules() is not arithmetic or not (native := native_for(a)):
+        return rules().product(a, b)
+    y = recycling.empty((*batch, rows, columns), a)
+    if len(batch) > 2:
+        a, b = (x.expand(*batch, -1, -1).flatten(0, -4) for x in (a, b))
+    outer, inner = math.prod(batch[:-1]), batch[-1] if batch else 1
+    strides = a.expand(outer, inner, -1, -1).stride() + b.expand(outer, inner, -1, -1).stride()
+    _run(native, Op.PRODUCT, (outer, inner, rows, length, columns), (a, b, y), array("q", strides))
     return y
 
 
@@ -75,8 +83,8 @@ def total(x: Tensor, squared: bool = False) -> Tensor:
     _check(x)
     if not x.numel():
         return x.new_zeros(x.shape[0], x.shape[2])
-    if not (native := _native(x)):
-        return arithmetic.total(x, squared)
+    if rules() is not arithmetic or not (native := native_for(x)):
+        return rules().total(x, squared)
     outer, terms, inner = x.shape
     _run(native, Op.TOTAL, (outer, terms, inner, squared), (x.contiguous(), y := x.new_empty(outer, inner)))
     return y
@@ -89,21 +97,53 @@ def evaluate(formula: Callable[..., Any], *arguments: Tensor | float) -> Any:
     program = formulas.record(formula, len(tensors))
     if settings := array("d", map(float, arguments[len(tensors) :])):
         program = program._replace(numbers=settings + program.numbers[len(settings) :])
-    native = _native(tensors[0])
-    results = _evaluate(native, program, tensors) if native else formulas.evaluate(program, tensors)
+    results = run_program(program, tensors)
     return results[0] if len(results) == 1 else results
 
 
-def _evaluate(native: Native, program: formulas.Bytecode, tensors: list[Tensor]) -> list[Tensor]:
-    tensors = list(torch.broadcast_tensors(*tensors)) if len(tensors) > 1 else tensors
-    shape, count = tensors[0].shape, tensors[0].numel()
-    results = [tensors[0].new_empty(shape) for _ in program.outputs]
-    if count:
-        columns = count if all(x.is_contiguous() or not any(x.stride()) for x in tensors) else shape[-1]
-        held = [*(x.reshape(-1, columns) for x in tensors), *results]
-        strides = [*(x.stride() for x in held[: len(tensors)]), *[(columns, 1)] * len(results)]
-        places = enumerate(zip(strides, (*program.inputs, *program.outputs), strict=True), 3)  # after the three tables
-        operands = array("q", [field for number, (steps, slot) in places for field in (number, *steps, slot)])
-        sizes = (count // columns, columns, program.registers, program.constants, len(tensors), len(results))
-        _run(native, Op.EVALUATE, sizes, held, program.code, program.numbers, operands)
-    return results
+def _merged(shape: Sequence[int], order: Sequence[int], strides: Sequence[Sequence[int]]) -> list[list[int]]:
+    """Each axis as its size and then the tensors' strides. Neighbours become one where every tensor allows it."""
+    axes: list[list[int]] = []
+    for axis in order:
+        size, steps = shape[axis], [each[axis] for each in strides]
+        if axes and axes[-1][1:] == [step * size for step in steps]:
+            size *= axes.pop()[0]
+        axes.append([size, *steps])
+    return axes
+
+
+@lru_cache(maxsize=4096)
+def _layout(*given: tuple[tuple[int, ...], tuple[int, ...]]) -> tuple[Any, ...]:
+    """From each input's shape and strides: the result's, and the axes to go through, or None if they are too many.
+
+    The result lies in memory as the largest input does, so that a transposed one is still read in order.
+    """
+    shape = np.broadcast_shapes(*(own for own, _ in given))
+    strides = [
+        [0] * (len(shape) - len(own)) + [step * (size > 1) for size, step in zip(own, steps, strict=True)]
+        for own, steps in given
+    ]
+    order = [axis for axis, size in enumerate(shape) if size > 1]
+    if (model := next((x for x in strides if all(x[axis] for axis in order)), None)) is not None:
+        order.sort(key=lambda axis: -model[axis])
+    result, step = [1] * len(shape), 1
+    for axis in reversed(order):
+        result[axis], step = step, step * shape[axis]
+    axes = _merged(shape, order, strides)
+    padded = [[1] + [0] * len(given)] * (AXES - len(axes)) + axes
+    return shape, result, list(zip(*padded, strict=True)) if len(axes) <= AXES else None
+
+
+def run_program(program: formulas.Bytecode, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if not (native := native_for(tensors[0])):
+        return formulas.evaluate(program, tensors)
+    shape, strides, axes = _layout(*[(x.shape, x.stride()) for x in tensors])
+    if axes is None:
+        return run_program(program, [x.expand(shape).contiguous() for x in tensors])
+    results = [recycling.empty(shape, tensors[0]) for _ in program.outputs]
+    if results[0].numel():
+        slots = zip((*program.inputs, *program.outputs), [*axes[1:], *[(0,) * AXES] * len(results)], strict=True)
+        operands = array("q", [x for number, (slot, steps) in enumerate(slots, 3) for x in (number, slot, *steps)])
+        sizes = (*axes[0], program.registers, program.constants, len(tensors), len(results))
+        _run(native, Op.EVALUATE, sizes, [*tensors, *results], program.code, program.numbers, operands)
+    return [y.as_strided_(shape, strides) for y in results]

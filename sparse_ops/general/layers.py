@@ -23,12 +23,15 @@ def _softmax_slope(gradient: Term, y: Term, expected: Term) -> Term:
     return (gradient - expected) * y
 
 
+def _softmax(x: Tensor, axis: int) -> Tensor:
+    e = kernels.evaluate(_exp_below, x, x.amax(axis, keepdim=True))
+    return exact.divide(e, exact.total(e, [axis]))
+
+
 class _Softmax(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, axis: int) -> Tensor:
-        e = kernels.evaluate(_exp_below, x, x.amax(axis, keepdim=True))
-        y = e.div_(exact.total(e, [axis]))
-        ctx.save_for_backward(y)
+        ctx.save_for_backward(y := _softmax(x, axis))
         ctx.axis = axis
         return y
 
@@ -41,7 +44,7 @@ class _Softmax(Function):
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """Entries more than 104 below the largest give exactly 0, so any of the usual mask values will do."""
-    return _Softmax.apply(x, axis) if x.numel() else x
+    return (_Softmax.apply if exact.tracked(x) else _softmax)(x, axis) if x.numel() else x
 
 
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:

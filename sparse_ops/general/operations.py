@@ -14,8 +14,10 @@ from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
 from ..errors import BadInput
-from . import arithmetic, functions, kernels
-from .formulas import Term, where
+from . import functions, kernels
+from .deferred import computed, defer
+from .formulas import Term, in_float64, where
+from .versions import rules
 
 
 def tracked(*tensors: Tensor) -> bool:
@@ -100,31 +102,44 @@ def aligned(*tensors: Tensor) -> Sequence[Tensor]:
 
 
 def add(a: Tensor, b: Tensor) -> Tensor:
-    return torch.add(*aligned(a, b))
+    return defer(Term.__add__, a, b) or torch.add(*aligned(a, b))
 
 
 def subtract(a: Tensor, b: Tensor) -> Tensor:
-    return torch.sub(*aligned(a, b))
+    return defer(Term.__sub__, a, b) or torch.sub(*aligned(a, b))
 
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:
-    return torch.mul(*aligned(a, b))
+    return defer(Term.__mul__, a, b) or torch.mul(*aligned(a, b))
 
 
 def select(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    condition, a, b = aligned(condition, a, b)
-    return torch.where(condition, a, b)
+    return defer(where, a, b, condition=condition) or torch.where(*aligned(condition, a, b))
 
 
-divide = differentiable(
+def _is_nan(x: Term) -> Term:
+    return x.equals(x).equals(x < x)
+
+
+def is_nan(x: Tensor) -> Tensor:
+    return defer(_is_nan, x, dtype=torch.bool) or torch.isnan(x)
+
+
+_divide = differentiable(
     torch.div,
     lambda gradient, a, b: _unbroadcast(gradient / b, a.shape),
     lambda gradient, a, b: _unbroadcast(-gradient * (a / b / b), b.shape),
 )
 
 
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    return defer(Term.__truediv__, a, b) or _divide(a, b)
+
+
 def larger(a: Tensor, b: Tensor) -> Tensor:
     """`a` where they tie, and +0 for any zero: devices order -0 and +0 differently."""
+    if later := defer(Term.larger, a, b):
+        return later
     y = select((a >= b) | (a != a), a, b) if tracked(a, b) else torch.maximum(a, b)
     return y.add_(0.0) if y.is_floating_point() else y
 
@@ -150,11 +165,12 @@ def largest(x: Tensor, axis: int) -> Tensor:
 
 def mean(x: Tensor, axes: Sequence[int], squared: bool = False) -> Tensor:
     sums = (total_of_squares if squared else total)(x, axes)
-    return divide(sums, number(x.numel() // max(sums.numel(), 1), x))
+    return _divide(sums, number(x.numel() // max(sums.numel(), 1), x))
 
 
 running_total = linear_map(
-    arithmetic.running_total, lambda gradient, _, axis: arithmetic.running_total(gradient.flip(axis), axis).flip(axis)
+    lambda x, axis: rules().running_total(x, axis),
+    lambda gradient, _, axis: rules().running_total(gradient.flip(axis), axis).flip(axis),
 )
 
 _product = differentiable(
@@ -169,7 +185,7 @@ _product = differentiable(
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """As `torch.matmul`. Each result depends on one row of a and one column of b alone."""
+    """As `torch.matmul`. Each result depends only on those of its terms that are not zero."""
     if not (a.ndim and b.ndim):
         raise BadInput("a product's operands cannot be scalars")
     if b.ndim == 1:
@@ -184,11 +200,20 @@ def _chained(function: Callable[[Term], Term]) -> Callable[[Term, Term], Term]:
     return lambda gradient, x: gradient * functions.SLOPES[function](x)
 
 
-# `apply(x, function)` takes any function that functions.SLOPES lists.
-apply = differentiable(
+_apply = differentiable(
     lambda x, function: kernels.evaluate(function, x),
     lambda gradient, x, function: kernels.evaluate(_chained(function), gradient, x),
 )
+
+
+@cache
+def _rounded(function: Callable[[Term], Term]) -> Callable[[Term], Term]:
+    return lambda x: in_float64(function, x)[0]
+
+
+def apply(x: Tensor, function: Callable[[Term], Term]) -> Tensor:
+    """It takes any function that functions.SLOPES lists."""
+    return defer(_rounded(function), x) or _apply(computed(x), function)
 
 
 def _base_slope(gradient: Term, x: Term, y: Term) -> Term:
@@ -208,16 +233,16 @@ _power = differentiable(
 
 def power(x: Tensor, y: Tensor) -> Tensor:
     if y.numel() == 1 and y.ndim <= x.ndim and not tracked(y) and (exponent := y.item()) in (2, 3):
-        return (
-            x * x if exponent == 2 and not tracked(x) else apply(x, (functions.square, functions.cube)[exponent == 3])
-        )
-    return _power(x, y)
+        if exponent == 2 and not tracked(x):
+            return multiply(x, x)
+        return apply(x, functions.square if exponent == 2 else functions.cube)
+    return _power(computed(x), computed(y))
 
 
 def _scatter(rows: Tensor, targets: Tensor, count: int) -> Tensor:
     if not rows.numel():
         return rows.new_zeros(count, *rows.shape[1:])
-    sums = arithmetic.scattered_total(rows.reshape(len(rows), -1).float(), targets, count)
+    sums = rules().scattered_total(rows.reshape(len(rows), -1).float(), targets, count)
     return sums.to(rows.dtype).view(count, *rows.shape[1:])
 
 

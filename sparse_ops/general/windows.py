@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from torch.nn.functional import pad
 
 from ..errors import BadInput
 from . import operations as exact
+from . import recycling
+from .deferred import computed
 
 PATCH_ELEMENTS = 2**22  # unfolded at once, unless one image has more
 
@@ -53,6 +56,8 @@ def _unfold(x: Tensor, window: Window) -> Tensor:
     counts, steps = window.counts(x.shape[2:]), x.stride()[2:]
     strides = [step * by for each in (window.dilations, window.strides) for step, by in zip(steps, each, strict=True)]
     patches = x.as_strided([*x.shape[:2], *window.kernel, *counts], [*x.stride()[:2], *strides])
+    if math.prod(window.kernel) > 1:
+        patches = recycling.empty(patches.shape, x).copy_(patches)
     return patches.reshape(*x.shape[:2], math.prod(window.kernel), *counts)
 
 
@@ -72,24 +77,36 @@ fold = exact.linear_map(_fold, lambda gradient, _, shape, window: _unfold(gradie
 def window_maxima(x: Tensor, window: Window) -> Tensor:
     if exact.tracked(x):
         return exact.largest(unfold(x, window), 2).squeeze(2)
-    first, *others = window.taps(x)
-    y = first.clone()
-    for tap in others:
-        torch.maximum(y, tap, out=y)
-    return y.add_(0)  # which turns -0 to +0
+    window.counts(x.shape[2:])
+    axes = zip(window.spans, window.strides, window.dilations, strict=True)
+    for axis, (span, step, gap) in enumerate(axes, 2):  # one at a time, which takes fewer comparisons
+        first, *others = x.unfold(axis, span, step)[..., ::gap].unbind(-1)
+        x = computed(reduce(exact.larger, others or [first], first))
+    return x
 
 
 def convolve(
     x: Tensor, weight: Tensor, window: Window, groups: int, matmul: Callable[[Tensor, Tensor], Tensor] = exact.matmul
 ) -> Tensor:
-    """x is already padded. Each patch has its own grid, so no image affects another."""
+    """x is already padded. The batch counts as one more axis of space, so that the filters are read once for all."""
     if x.shape[1] != weight.shape[1] * groups or len(weight) % groups:
         raise BadInput(f"a weight of {list(weight.shape)} in {groups} groups does not fit {x.shape[1]} channels")
     counts, filters = window.counts(x.shape[2:]), weight.reshape(groups, len(weight) // groups, -1)
-    shape = (groups, filters.shape[2], math.prod(counts))
-    step = max(1, len(x) if exact.tracked(x, weight) else PATCH_ELEMENTS // math.prod(shape))
-    parts = [matmul(filters, unfold(part, window).reshape(len(part), *shape)) for part in x.split(step)]
-    return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(len(x), len(weight), *counts)
+    if not len(x):
+        return x.new_zeros(0, len(weight), *counts)
+    each = groups * filters.shape[2] * math.prod(counts)
+    is_whole = exact.tracked(x, weight) or math.prod(window.kernel) == 1
+    wider = Window(*([1, *sizes] for sizes in (window.kernel, window.strides, window.dilations)))
+    parts = [
+        matmul(filters, unfold(part.transpose(0, 1)[None], wider).reshape(groups, filters.shape[2], -1))
+        for part in x.split(len(x) if is_whole else max(1, PATCH_ELEMENTS // each))
+    ]
+    y = (
+        torch.cat(parts, 2, out=recycling.empty((*filters.shape[:2], len(x) * math.prod(counts)), x))
+        if parts[1:]
+        else parts[0]
+    )
+    return y.view(len(weight), len(x), *counts).transpose(0, 1)
 
 
 def convolve_transposed(x: Tensor, weight: Tensor, window: Window, groups: int) -> Tensor:

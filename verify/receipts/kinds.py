@@ -13,6 +13,7 @@ import torch
 from ...convert.receipts import CHECKPOINT, GRAPH, check_fields, read_receipt, write_receipt
 from ...sparse_ops import BadInput, Sampler, instruction_sets
 from ...sparse_ops.errors import about
+from ...sparse_ops.general import arithmetic as general
 from ..bench.timing import processor
 from ..hashes import get_hash
 from ..inputs import check_tokens
@@ -107,6 +108,7 @@ class GraphReceipt:
     nodes: dict[str, str]  # the hash of each one's outputs, in order
     software: dict[str, str] = field(default_factory=software_here)
     hardware: dict[str, Any] = field(default_factory=hardware_here)
+    general_arithmetic_version: int = general.VERSION
 
     def write(self, path: Path) -> None:
         write_receipt(path, GRAPH, asdict(self))
@@ -115,7 +117,7 @@ class GraphReceipt:
     def read(cls, path: Path) -> Self:
         content = read_receipt(path, GRAPH)
         with about(path):
-            check_fields(content, COMMON | {"seeded": dict | None, "nodes": dict})
+            check_fields(content, COMMON | {"seeded": dict | None, "nodes": dict, "general_arithmetic_version": int})
             if content["seeded"] is not None:
                 check_fields(content["seeded"], {"seed": int, "tokens": int}, "its 'seeded'")
                 check_tokens(content["seeded"]["tokens"], "its count of seeded tokens")

@@ -23,6 +23,8 @@ def verdict_tables(verdict: Verdict, model: str) -> dict[str, Table]:
     summary.append(["model", model])
     if quality := verdict.quality:
         summary += [["mean KL from stock float32", quality.mean_kl], ["top-1 agreement", quality.top1_agreement]]
+    if verdict.runtime_error is not None or verdict.runtime_note:
+        summary.append(["distance from ONNX Runtime", verdict.runtime_note or verdict.runtime_error])
     summary += [["problem", problem] for problem in verdict.problems]
     summary += [
         [name.replace("_", " "), x if isinstance(x, str) else ", ".join(x) or "none"]

@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import reprlib
+from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,15 @@ def bind(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[st
         raise BadInput(f"the arguments do not fit the module's forward: {error}") from error
 
 
+def plain(call: Call) -> Call:
+    """With a dictionary for each argument that is a tokenizer's result, which torch cannot take apart."""
+
+    def own(x: Any) -> Any:
+        return dict(x) if isinstance(x, UserDict) else x
+
+    return tuple(map(own, call[0])), {name: own(x) for name, x in call[1].items()}
+
+
 def rearranged(x: Any) -> Any:
     """With lists for tuples, tuples for lists, and each dictionary backwards."""
     if type(x) in (list, tuple):
@@ -28,11 +38,11 @@ def rearranged(x: Any) -> Any:
     return {key: rearranged(x[key]) for key in reversed(x)} if type(x) is dict else x
 
 
-def _plain(x: Any) -> Any:
+def _in_order(x: Any) -> Any:
     """The same for any such arrangement."""
     if type(x) in (list, tuple):
-        return list(map(_plain, x))
-    return {key: _plain(x[key]) for key in sorted(x, key=repr)} if type(x) is dict else x
+        return list(map(_in_order, x))
+    return {key: _in_order(x[key]) for key in sorted(x, key=repr)} if type(x) is dict else x
 
 
 def _fingerprint(x: Any) -> Any:
@@ -69,14 +79,15 @@ def _by_name(arguments: dict[str, Any]) -> dict[str, Any]:
 class FixedArguments:
     def __init__(self, example: inspect.BoundArguments, any_arrangement: bool) -> None:
         """`any_arrangement` is for a module that treats a call and its `rearranged` form alike."""
-        self.signature, self.any_arrangement = example.signature, any_arrangement
+        bare = [x.replace(annotation=x.empty) for x in example.signature.parameters.values()]  # so that it pickles
+        self.signature, self.any_arrangement = inspect.Signature(bare), any_arrangement
         arguments = _with_defaults(example)
         self.nesting = self._nesting(arguments)
         self.fingerprints = {name: _fingerprint(x) for name, x in _by_name(arguments).items()}
         self.shown = {name: _shown(x) for name, x in _by_name(arguments).items()}
 
     def _nesting(self, arguments: dict[str, Any]) -> pytree.TreeSpec:
-        return pytree.tree_structure(_plain(arguments) if self.any_arrangement else arguments)
+        return pytree.tree_structure(_in_order(arguments) if self.any_arrangement else arguments)
 
     def feeds(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
         """The tensors of a call that is like the example in all else."""

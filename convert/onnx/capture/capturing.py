@@ -1,46 +1,36 @@
-"""Any torch model as a reproducible one, by way of its ONNX export."""
+"""One call of a torch model as an exact graph, by way of its ONNX export."""
 
-import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain, combinations, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
+import onnx_ir
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from ....sparse_ops import BadInput
 from ..importer.guards import Axis, Guards, size_of
 from ..importer.importing import Learnable, OnnxModule, from_onnx
-from .arguments import FixedArguments, bind, rearranged, tensor_names
-from .torch_export import Assumptions, Flat, Result, axes_of, conditions_near, essential, export, exportable, shapes_of
-from .trials import agrees, is_mistranslated, keeps_state, resized, same_function, stock_outcome, undone
+from .torch_export import Assumptions, Flat, Result, axes_of, conditions_near, essential, export, shapes_of
+from .trials import agrees, is_mistranslated, resized, stock_outcome, undone
 
 MOST_TRIALS = 32  # of sets of axes, whose number doubles with each axis
-MODES = {True: "training", False: "eval"}
 
 
-class Reproducible(OnnxModule):
-    """It takes and gives what the torch model did, and refuses a call for which its graph is not that model."""
-
-    arguments: FixedArguments
+class Captured(OnnxModule):
     result: Result
-    only_mode: bool | None  # the value that `training` must have
+    sources: dict[str, str]  # the initializer that each of the module's parameters and buffers became
 
-    @torch.compiler.disable
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.only_mode not in (None, self.training):
-            raise BadInput(
-                f"the copy is in {MODES[self.training]} mode, but was made in {MODES[not self.training]} mode, where "
-                f"the module computes something else; call .train({self.only_mode}), or make a copy in this mode"
-            )
-        outputs, (leaves, layout) = iter(self.run(self.arguments.feeds(args, kwargs))), self.result
-        return pytree.tree_unflatten([next(outputs) if x is Ellipsis else x for x in leaves], layout)
+    def rebuilt(self, outputs: Sequence[Tensor]) -> Any:
+        """In the structure that the module gave."""
+        tensors, (leaves, layout) = iter(outputs), self.result
+        return pytree.tree_unflatten([next(tensors) if x is Ellipsis else x for x in leaves], layout)
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def tensors_in(tree: Any) -> list[Tensor]:
     return [x for x in pytree.tree_leaves(tree) if isinstance(x, Tensor)]
 
 
@@ -78,11 +68,41 @@ def _name_initializers(graph: Any) -> dict[str, str]:
     return names
 
 
-def _read(flat: Flat, program: Any, learnable: Learnable, device: torch.device) -> Reproducible:
+def _paths(layout: pytree.TreeSpec) -> Iterator[list[str]]:
+    """To each leaf, by keys and fields where it has them, and else by places."""
+    if layout.is_leaf():
+        yield []
+    keys, parts = getattr(layout.context, "_fields", layout.context), layout.children()
+    is_named = isinstance(keys, list | tuple) and len(keys) == len(parts) and all(type(x) in (str, int) for x in keys)
+    for key, part in zip(keys if is_named else range(len(parts)), parts, strict=True):
+        yield from ([str(key), *rest] for rest in _paths(part))
+
+
+def _name_outputs(graph: Any, result: Result) -> None:
+    """As the module's result names them. One without a name is `output`, or `output.0` and so on."""
+    inner = (y for node in graph.all_nodes() for y in node.outputs)
+    values = {x.name: x for x in (*inner, *graph.inputs, *graph.initializers.values())}
+    paths = (path for leaf, path in zip(result[0], _paths(result[1]), strict=True) if leaf is Ellipsis)
+    named = set()
+    for place, path in enumerate(paths):
+        name = ".".join(path if path and path[0] and not path[0].isdecimal() else ["output", *path])
+        while name in values and (name in named or values[name].producer() is None):
+            name += "_out"
+        while name in values and values[name].name in values:  # an inner value gives way
+            values[name].name += "_"
+        graph.append(node := onnx_ir.node("Identity", [old := graph.outputs[place]]))
+        (new,) = node.outputs
+        new.name, new.type, new.shape = name, old.type, old.shape
+        graph.outputs[place] = values[name] = new
+        named.add(name)
+
+
+def _read(flat: Flat, program: Any, learnable: Learnable, device: torch.device) -> Captured:
     module, result = flat.model, flat.last_result()
     if odd := [x for x in result[0] if not isinstance(x, type(...) | int | float | str | None)]:
         raise BadInput(f"the module returns a {type(odd[0]).__name__}, which torch cannot take apart into tensors")
     names = _name_initializers(program.model.graph)
+    _name_outputs(program.model.graph, result)
     if learnable is True:
         trained = (name for name, x in module.named_parameters(remove_duplicate=False) if x.requires_grad)
         learnable = [names[name] for name in trained if name in names]
@@ -92,24 +112,23 @@ def _read(flat: Flat, program: Any, learnable: Learnable, device: torch.device) 
             copy = from_onnx(path, learnable, device)
         except BadInput as error:
             raise BadInput(str(error).replace(str(path), type(module).__name__)) from error
-    copy.__class__ = Reproducible
-    assert isinstance(copy, Reproducible)
-    copy.result = result
+    copy.__class__ = Captured
+    assert isinstance(copy, Captured)
+    copy.result, copy.sources = result, names
     return copy.train(module.training)
 
 
-def _has_dropout(copy: Reproducible) -> bool:
+def _has_dropout(copy: Captured) -> bool:
     return any(node.op_type == "Dropout" for node in copy.nodes.values())
 
 
-def _guards(
-    flat: Flat, copy: Reproducible, example: Sequence[Tensor], wide: Collection[Axis], assumed: Assumptions
-) -> Guards:
-    """The exporter's conditions, and sizes of 1 and 0 that they exclude but at which the graph is right all the same.
+def _add_short_sizes(
+    guards: Guards, flat: Flat, copy: Captured, example: Sequence[Tensor], wide: Collection[Axis], assumed: Assumptions
+) -> None:
+    """The sizes of 1 and 0 that the exporter's conditions exclude, but at which the graph is right all the same.
 
     Much code asks whether a batch or a length is 1 only to take a shortcut.
     """
-    guards = Guards([assumed.conditions], [list(x.shape) for x in example])
     traced = resized(example, dict.fromkeys(wide, 2))
     mode = False if _has_dropout(copy) else None
 
@@ -135,14 +154,13 @@ def _guards(
             admit(dict.fromkeys(chain(*some), 1))
         for axes in groups:
             admit(dict.fromkeys(axes, 0))
-    return guards
 
 
 def _capture(
-    flat: Flat, names: list[str], learnable: Learnable, wide: list[Axis], free: list[Axis]
-) -> Reproducible | None:
+    flat: Flat, names: list[str], learnable: Learnable, wide: list[Axis], free: list[Axis], with_trials: bool = True
+) -> Captured | None:
     """None if the graph would not hold for the example itself."""
-    example = _tensors(flat.leaves)
+    example = tensors_in(flat.leaves)
     traced = resized(example, dict.fromkeys(wide, 2))
     try:
         program = export(flat, traced, names, free)
@@ -159,7 +177,9 @@ def _capture(
         )
     device = next((x.device for x in (*example, *flat.parameters())), torch.device("cpu"))
     copy = _read(flat, program, learnable, device)
-    guards = _guards(flat, copy, example, wide, assumed)
+    guards = Guards([assumed.conditions], [list(x.shape) for x in example])
+    if with_trials:
+        _add_short_sizes(guards, flat, copy, example, wide, assumed)
     if not guards.allow(shapes_of(example)):
         return None
     copy.guards = guards
@@ -167,59 +187,24 @@ def _capture(
     return copy
 
 
-def _best_capture(flat: Flat, names: list[str], learnable: Learnable, dynamic: bool) -> Reproducible:
-    for wide, free in _plans(flat, _tensors(flat.leaves)) if dynamic else ():
+def best_capture(flat: Flat, names: list[str], learnable: Learnable, dynamic: bool) -> Captured:
+    """For as many shapes as can be shown to take the example's path."""
+    for wide, free in _plans(flat, tensors_in(flat.leaves)) if dynamic else ():
         if (copy := _capture(flat, names, learnable, wide, free)) is not None:
             return copy
-    copy = _capture(flat, names, learnable, [], [])
-    assert copy is not None
-    return copy
+    return plain_capture(flat, names, learnable, [])
 
 
-def _takes_any_arrangement(flat: Flat, call: inspect.BoundArguments) -> bool:
-    if not any(type(x) in (list, tuple, dict) and x for x in call.arguments.values()):
-        return True
-    other = inspect.BoundArguments(call.signature, {name: rearranged(x) for name, x in call.arguments.items()})  # type: ignore[arg-type]
-    example, turned = _tensors(flat.leaves), Flat(flat.model, (other.args, other.kwargs))
-    places = {id(x): i for i, x in enumerate(example)}
-    return same_function(flat, turned, example, [places[id(x)] for x in _tensors(turned.leaves)])
+def plain_capture(flat: Flat, names: list[str], learnable: Learnable, free: list[Axis]) -> Captured:
+    """For the shapes that the exporter itself allows, which takes no trials."""
+    copy = _capture(flat, names, learnable, [], free, with_trials=False)
+    return plain_capture(flat, names, learnable, []) if copy is None and free else cast(Captured, copy)
 
 
-def make_reproducible(
-    module: nn.Module,
-    example_args: Tensor | tuple[Any, ...] = (),
-    example_kwargs: Mapping[str, Any] | None = None,
-    *,
-    dynamic: bool = True,
-    learnable_parameters: Learnable = None,
-) -> Reproducible:
-    """A copy of `module` whose outputs are the same bytes on every device and thread count, and in any batch.
-
-    Each axis of the inputs is left free where the model allows it, unless `dynamic` is False, which exports faster.
-    The copy refuses shapes, other arguments and a mode for which the module would not run the captured code.
-    `learnable_parameters` are as for `from_onnx`, but True means those that `module` trains.
-    """
-    args = (example_args,) if isinstance(example_args, Tensor) else tuple(example_args)
-    # Copied, so that two arguments are never one tensor, which the exporter would take for one input.
-    args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), (args, dict(example_kwargs or {})))
-    call = bind(inspect.signature(module.forward), args, kwargs)
-    flat = Flat(module, (call.args, call.kwargs))
-    if not isinstance(learnable_parameters, bool | str | None):
-        learnable_parameters = list(learnable_parameters)  # it may be read more than once
-    with exportable(module):
-        if keeps_state(flat, _tensors(flat.leaves)):
-            raise BadInput(
-                f"this {type(module).__name__} gives another result each time it is called, but a graph keeps no "
-                "state; call .eval() first, or make the state an argument and a result"
-            )
-        copy = _best_capture(flat, tensor_names(call), learnable_parameters, dynamic)
-        if not (module.training and _has_dropout(copy)) and is_mistranslated(flat, copy, _tensors(flat.leaves)):
-            raise BadInput(
-                f"torch's ONNX export of this {type(module).__name__} is far from its result on the example. The "
-                "exporter drops some arguments, such as divisor_override: try the module's parts to find which, and "
-                "write that one in another way"
-            )
-        either_mode = agrees(flat, copy, copy.result, _tensors(flat.leaves), not module.training)
-        copy.only_mode = None if either_mode else module.training
-        copy.arguments = FixedArguments(call, _takes_any_arrangement(flat, call))
-    return copy
+def check_translation(flat: Flat, copy: Captured) -> None:
+    if not (flat.training and _has_dropout(copy)) and is_mistranslated(flat, copy, tensors_in(flat.leaves)):
+        raise BadInput(
+            f"torch's ONNX export of this {type(flat.model).__name__} is far from its result on the example. The "
+            "exporter drops some arguments, such as divisor_override: try the module's parts to find which, and "
+            "write that one in another way"
+        )

@@ -1,5 +1,6 @@
 """Runs torch's exporter, and reads what it assumed about the inputs' sizes. Its ONNX graphs leave that out."""
 
+import copyreg
 import logging
 import re
 import warnings
@@ -13,6 +14,7 @@ from torch import SymInt, Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shape_settings
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -26,6 +28,8 @@ SYMBOL = re.compile(r"\bs\d+\b")  # torch's name for the size of an input's axis
 
 printed = PythonPrinter().doprint
 Result = tuple[list[Any], pytree.TreeSpec]  # its leaves, with ... for each tensor
+
+copyreg.pickle(type(pytree.treespec_leaf()), lambda _: (pytree.treespec_leaf, ()))  # whose own class warns
 
 
 class Flat(nn.Module):
@@ -84,13 +88,15 @@ def exportable(model: nn.Module) -> Iterator[None]:
 def _few_assumptions() -> Iterator[None]:
     """Keeps torch from assuming things that concern only its own kernels.
 
-    It would unroll an LSTM, which fixes the length, and choose a convolution by whether the batch is below 16.
+    It would unroll an LSTM, which fixes the length, and choose a convolution by whether the batch is below 16. And
+    it would leave out a `.contiguous()` after attention, as T5 has, for the strides that its fused kernel gives.
     """
     from torch.export import _patches  # here, since the torch 2.10 of .ci/emulated lacks it
 
     with (
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
         torch.backends.nnpack.flags(enabled=False),
+        sdpa_kernel(SDPBackend.MATH),
         _patches.register_lstm_while_loop_decomposition(),
         _patches.register_gru_while_loop_decomposition(),
         shape_settings.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]

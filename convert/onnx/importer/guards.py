@@ -38,8 +38,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
     ast.Not: operator.not_,
-    ast.And: all,
-    ast.Or: any,
+    ast.And: lambda *parts: all(parts),
+    ast.Or: lambda *parts: any(parts),
     **{f.__name__: f for f in (abs, float, max, min, round)},
     **{f"math.{f.__name__}": f for f in (math.ceil, math.floor, math.sqrt, math.trunc)},
 }
@@ -49,27 +49,36 @@ def size_of(axis: Axis) -> str:
     return f"size[{axis[0]}][{axis[1]}]"
 
 
-def _value(node: ast.expr, shapes: Shapes) -> Any:
+def _applied(function: Callable[..., Any], *operands: ast.expr) -> Callable[[Shapes], Any]:
+    parts = list(map(_reader, operands))
+    return lambda shapes: function(*[part(shapes) for part in parts])
+
+
+def _reader(node: ast.expr) -> Callable[[Shapes], Any]:
     match node:
         case ast.Constant(int() | float() as number):
-            return number
+            return lambda _: number
         case ast.Subscript(ast.Subscript(ast.Name("size"), ast.Constant(int(index))), ast.Constant(int(axis))):
-            return shapes[index][axis]
+            return lambda shapes: shapes[index][axis]
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
-            return FUNCTIONS[type(op)](_value(left, shapes), _value(right, shapes))
+            return _applied(FUNCTIONS[type(op)], left, right)
         case ast.UnaryOp(op, operand):
-            return FUNCTIONS[type(op)](_value(operand, shapes))
+            return _applied(FUNCTIONS[type(op)], operand)
         case ast.BoolOp(op, values):
-            return FUNCTIONS[type(op)]([_value(x, shapes) for x in values])
+            return _applied(FUNCTIONS[type(op)], *values)
         case ast.Call(function, arguments, []):
-            return FUNCTIONS[ast.unparse(function)](*(_value(x, shapes) for x in arguments))
+            return _applied(FUNCTIONS[ast.unparse(function)], *arguments)
     raise KeyError(type(node).__name__)
 
 
 @lru_cache(maxsize=2**14)
+def _parsed(condition: str) -> Callable[[Shapes], Any]:
+    return _reader(ast.parse(condition, mode="eval").body)
+
+
 def holds(condition: str, shapes: Shapes) -> bool:
     try:
-        return bool(_value(ast.parse(condition, mode="eval").body, shapes))
+        return bool(_parsed(condition)(shapes))
     except (SyntaxError, LookupError, TypeError, RecursionError) as error:
         raise BadInput(f"its guard '{condition}' is not arithmetic on the sizes of its inputs") from error
     except (ArithmeticError, ValueError):  # such as a division by a size of 0

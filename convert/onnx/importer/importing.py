@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -12,19 +13,23 @@ import numpy as np
 import onnx
 import torch
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto, ValueInfoProto, shape_inference
 from torch import Tensor, nn
 
 from ....sparse_ops import BadInput
 from ....sparse_ops.errors import about
-from ....sparse_ops.general import arithmetic, kernels
+from ....sparse_ops.general import kernels
+from ....sparse_ops.general.operations import tracked
+from ....sparse_ops.general.versions import rules
 from ....sparse_ops.model.exact import Exact
-from ..operators import DTYPES
+from ..operators import DTYPES, KEEP_16_BITS
+from ..operators.table import cast
 from ..tensors import drop_data, external_place
 from .fusing import fused
 from .guards import Guards
-from .nodes import Graph, Node
+from .nodes import NARROW, Graph, Node
 from .ordering import sort_nodes
+from .plans import Plan
 from .reader import Reader
 from .recognition import is_our_export, recognised_nodes
 
@@ -69,6 +74,7 @@ class OnnxModule(Exact):
     """Takes the graph's inputs in order or by name. Gives its output, or a tuple if it has several."""
 
     graph_digest: Tensor
+    _plan: Plan | None = None
 
     def __init__(self, skeleton: ModelProto, graph: Graph, tensors: Mapping[str, Tensor], learnable: set[str]) -> None:
         """`skeleton` is the model without its initializers' data. One tensor under several names is tied."""
@@ -76,7 +82,7 @@ class OnnxModule(Exact):
         self.skeleton, self.graph, self.weights = skeleton, graph, nn.Module()
         self.inputs = [Input.of(x) for x in skeleton.graph.input if x.name in graph.inputs]
         self.input_names, self.output_names = graph.inputs, graph.outputs
-        self.guards = Guards.read(skeleton)
+        self.guards, self._narrowed = Guards.read(skeleton), dict[int, torch.dtype]()
         self._defaults = {x.name: Input.of(x) for x in skeleton.graph.input if x.name in tensors}
         self._keys: dict[str, str] = {}
         keys, trained = {}, {id(tensors[name]) for name in learnable}
@@ -92,7 +98,8 @@ class OnnxModule(Exact):
                     self.weights.register_buffer(key, tensor)
             self._keys[name] = keys[id(tensor)]
         # As a buffer, so that `get_hash` covers the graph too.
-        described = json.dumps([arithmetic.VERSION, graph.describe(), self._keys], sort_keys=True)
+        version = 1 if is_our_export(skeleton) else rules().VERSION  # an export has none of its sums
+        described = json.dumps([version, graph.describe(), self._keys], sort_keys=True)
         digest = torch.tensor(list(hashlib.sha256(described.encode()).digest()), dtype=torch.uint8, device="cpu")
         self.register_buffer("graph_digest", digest, persistent=False)
 
@@ -115,18 +122,55 @@ class OnnxModule(Exact):
                 found[node.outputs[0] if node.name in found else node.name] = node
         return found
 
-    def run(self, feeds: Mapping[str, Any]) -> tuple[Tensor, ...]:
-        kernels.check_subnormals()
+    def widen_between_nodes(self) -> None:
+        """16-bit floats are then rounded only by a Cast and at the outputs."""
+        for node in self.graph.modules():
+            if isinstance(node, Node) and not isinstance(node.function, nn.Module):
+                node.widens = node.op_type not in KEEP_16_BITS
+        outputs = [Input.of(x).dtype for x in self.skeleton.graph.output]
+        if None in outputs:
+            outputs = [Input.of(x).dtype for x in shape_inference.infer_shapes(self.skeleton).graph.output]
+        self._narrowed = {place: dtype for place, dtype in enumerate(outputs) if dtype in NARROW}
+
+    def let_go_of(self, names: Iterable[str]) -> None:
+        """Initializers that `run_unchecked` will be given instead."""
+        for key in {self._keys.pop(name) for name in names} - {*self._keys.values()}:
+            delattr(self.weights, key)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_plan": None}
+
+    def _compute(self, values: dict[str, Tensor], device: torch.device) -> Sequence[Tensor]:
+        """The reference always goes node by node, so that `verify` checks the plan too."""
+        if kernels.native_for(self.graph_digest) and not tracked(*values.values()):
+            if self._plan is None or self._plan.snapshot.is_stale():
+                self._plan = Plan(self.graph)
+            if not self._plan.is_watched:
+                return self._plan(values)
+        return self.graph(values, device, *(values[name] for name in self.input_names))
+
+    def checked(self, feeds: Mapping[str, Any]) -> dict[str, Tensor]:
         missing = [name for name in self.input_names if name not in feeds]
         if odd := missing or [name for name in feeds if name not in self.input_names and name not in self._defaults]:
             problem = "is missing" if missing else "is unknown"
             raise BadInput(f"the input '{odd[0]}' {problem}; the model takes {', '.join(self.input_names) or 'none'}")
-        given = {name: x.checked(feeds[name], self.device) for name, x in self._defaults.items() if name in feeds}
-        inputs = [x.checked(feeds[x.name], self.device) for x in self.inputs]
+        device = self.device
+        given = {name: x.checked(feeds[name], device) for name, x in self._defaults.items() if name in feeds}
+        inputs = {x.name: x.checked(feeds[x.name], device) for x in self.inputs}
         if self.guards is not None:
-            self.guards.check(self.input_names, tuple(tuple(x.shape) for x in inputs))
-        with torch.autocast(self.device.type, enabled=False):
-            return tuple(y.contiguous() for y in self.graph(self.initializers | given, self.device, *inputs))
+            self.guards.check(self.input_names, tuple(x.shape for x in inputs.values()))
+        return given | inputs
+
+    def run(self, feeds: Mapping[str, Any]) -> tuple[Tensor, ...]:
+        return self.run_unchecked(self.checked(feeds))
+
+    def run_unchecked(self, values: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+        """`values` has the inputs, and may stand in for initializers."""
+        kernels.check_subnormals()
+        device = self.device
+        with torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext():
+            outputs = enumerate(self._compute({**self.initializers, **values}, device))
+            return tuple(cast(y, self._narrowed.get(place, y.dtype)).contiguous() for place, y in outputs)
 
     @torch.compiler.disable
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
@@ -212,4 +256,7 @@ def from_onnx(
             raise BadInput(f"'{undefined[0]}' is read before anything gives it")
         # Parsed afresh, because protobuf frees nothing that a message once held.
         skeleton = ModelProto.FromString(model.SerializeToString())
-        return OnnxModule(skeleton, graph, tensors, _learnable_names(learnable_parameters, tensors, graph)).to(device)
+        module = OnnxModule(skeleton, graph, tensors, _learnable_names(learnable_parameters, tensors, graph))
+        if rules().VERSION > 1 and reader.types.intersection(NARROW):
+            module.widen_between_nodes()
+        return module.to(device)

@@ -8,14 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from ....sparse_ops import BadInput
-from ..operators.table import Declared, signature
+from ..operators.table import OPERATORS, Declared, signature
 
 Values = dict[str, Any]  # by ONNX name; an absent optional input is named "", and is None
 CIRCUMSTANCES = {"device", "training"}
+FAULTS = (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError)  # of inputs that do not suit a node
+NARROW = (torch.float16, torch.bfloat16)
 
 
 class Node(nn.Module):
     """One operator, or one call of a local function. Its tensor attributes are buffers, and its subgraphs children."""
+
+    widens = False  # 16-bit inputs to float32, which its results then stay
 
     def __init__(
         self,
@@ -40,6 +44,8 @@ class Node(nn.Module):
         return [*self.inputs, *(name for graph in self.subgraphs.values() for name in graph.captured)]
 
     def forward(self, *inputs: Any, scope: Values, device: torch.device) -> Any:
+        if self.widens:
+            inputs = tuple(x.float() if getattr(x, "dtype", None) in NARROW else x for x in inputs)
         if isinstance(self.function, Graph):
             results = self.function({}, device, *inputs)
         else:
@@ -50,6 +56,20 @@ class Node(nn.Module):
             return results[0] if isinstance(results, tuple) else results
         return tuple(results[: len(self.outputs)])
 
+    def blamed(self, error: Exception) -> Exception:
+        if isinstance(error, torch.OutOfMemoryError | RecursionError):
+            return error
+        return BadInput(f"{self.op_type} '{self.name}': {error}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Most operators have no name by which pickle could find them."""
+        is_listed = self.function is OPERATORS.get(self.op_type)
+        return super().__getstate__() | ({"function": None} if is_listed else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.function = OPERATORS[self.op_type] if self.function is None else self.function
+
     def describe(self) -> list[Any]:
         """All that decides what it computes, apart from tensors."""
         graphs = {key: graph.describe() for key, graph in self.named_children() if isinstance(graph, Graph)}
@@ -57,6 +77,15 @@ class Node(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.op_type} '{self.name}'"
+
+
+def last_uses(mentions: Sequence[Sequence[str]], kept: Sequence[str]) -> list[list[str]]:
+    """Of the names that each step mentions, those that no later one does."""
+    finished: list[list[str]] = [[] for _ in mentions]
+    last = {name: index for index, names in enumerate(mentions) for name in names}
+    for name in last.keys() - {"", *kept}:
+        finished[last[name]].append(name)
+    return finished
 
 
 class Graph(nn.Module):
@@ -67,16 +96,12 @@ class Graph(nn.Module):
         self.inputs, self.nodes, self.outputs = list(inputs), nn.ModuleList(nodes), list(outputs)
         self.declared: list[Declared] = []  # for a subgraph
         made = {"", *inputs}
-        last_use: dict[str, int] = {}
         self.captured: dict[str, None] = {}  # what it reads from the graph around it
-        for index, node in enumerate(nodes):
+        for node in nodes:
             self.captured |= dict.fromkeys(name for name in node.reads if name not in made)
             made.update(node.outputs)
-            last_use |= dict.fromkeys([*node.reads, *node.outputs], index)
         self.captured |= dict.fromkeys(name for name in outputs if name not in made)
-        self.finished: list[list[str]] = [[] for _ in nodes]
-        for name in last_use.keys() - {"", *outputs}:
-            self.finished[last_use[name]].append(name)
+        self.finished = last_uses([[*node.reads, *node.outputs] for node in nodes], outputs)
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes)  # type: ignore[arg-type]
@@ -88,10 +113,8 @@ class Graph(nn.Module):
             try:
                 results = node(*(values[name] for name in node.inputs), scope=values, device=device)
                 values.update(zip(node.outputs, results if len(node.outputs) != 1 else [results], strict=True))
-            except (torch.OutOfMemoryError, RecursionError):
-                raise
-            except (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError) as error:
-                raise BadInput(f"{node.op_type} '{node.name}': {error}") from error
+            except FAULTS as error:
+                raise node.blamed(error) from error
             values[""] = None
             for name in finished:
                 del values[name]

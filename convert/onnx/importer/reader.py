@@ -35,6 +35,7 @@ class Reader:
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.refused: Counter[str] = Counter()
         self._gives_float64 = any(x.type.tensor_type.elem_type == TensorProto.DOUBLE for x in model.graph.output)
+        self.types: set[torch.dtype | None] = set()  # all that it has met
         self._calls: list[tuple[str, str, str]] = []
         if self.opset > NEWEST_OPSET:
             raise BadInput(f"it uses opset {self.opset}, and this samebits knows those up to {NEWEST_OPSET}")
@@ -45,6 +46,7 @@ class Reader:
             raise BadInput(f"samebits cannot make these reproducible: {', '.join(listed)}")
 
     def accepts_type(self, code: int) -> bool:
+        self.types.add(DTYPES.get(code))
         if code not in DTYPES:
             name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else str(code)
             self.refused[f"tensors of type {name.lower()}"] = 1

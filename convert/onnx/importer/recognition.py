@@ -1,6 +1,7 @@
 """Finds the operations of `samebits export` in a graph, and hands them back to our kernels."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,18 @@ from .reader import Reader
 SPARSE_BELOW = 0.75  # of entries that are not zero; the bits are the same either way
 
 
-def _on_backend(name: str) -> Callable[..., Tensor]:
-    return lambda x, *others: getattr(ops(x), name)(x, *others)
+def _operation(name: str, tensors: int | None, *inputs: Tensor) -> Tensor:
+    given = inputs[:tensors]
+    return getattr(ops(inputs[0]), name)(*given, *map(int, inputs[len(given) :]))
+
+
+def _on_backend(name: str, tensors: int | None = None) -> Callable[..., Tensor]:
+    """Any inputs after so many `tensors` are numbers."""
+    return partial(_operation, name, tensors)
+
+
+def _heads(x: Tensor, head_dim: Tensor) -> Tensor:
+    return x.unflatten(2, (-1, int(head_dim))).transpose(1, 2)
 
 
 def _attend(
@@ -58,15 +69,15 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "Gate": _on_backend("gate"),
     "Rotary": _on_backend("rotary"),
     "Rotate": _on_backend("rotate"),
-    "Heads": lambda x, head_dim: x.unflatten(2, (-1, int(head_dim))).transpose(1, 2),
+    "Heads": _heads,
     "Attend": _attend,
     "WindowAttend": _attend,
     "CappedAttend": _attend,
     "CurvedGate": _on_backend("gate"),
     "Scale": _on_backend("scale"),
     "Cap": _on_backend("cap"),
-    "RotatePart": lambda x, cos_sin, head_dim: ops(x).rotate(x, cos_sin, int(head_dim)),
-    "Route": lambda x, chosen, among: ops(x).route(x, int(chosen), int(among)),
+    "RotatePart": _on_backend("rotate", 2),
+    "Route": _on_backend("route", 1),
     "Mix": _on_backend("mix"),
     "IndexedBias": _indexed_bias,
 }

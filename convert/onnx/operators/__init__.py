@@ -28,4 +28,18 @@ KEEP_FLOAT64 = {
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Xor", "Not"),
 }
 
-__all__ = ["DTYPES", "KEEP_FLOAT64", "OPERATORS", "refusal"]
+# These only move or convert one tensor, or pass tensors on. The others widen 16-bit floats, and give float32.
+KEEP_16_BITS = {
+    *(name for name, f in OPERATORS.items() if f.__module__ == control.__name__),
+    *("Identity", "Shape", "Size", "Transpose", "Flatten", "Expand", "Tile", "Reshape", "Squeeze", "Unsqueeze"),
+    *("Slice", "Split", "Gather", "GatherElements", "GatherND"),
+    *("Cast", "CastLike", "QuantizeLinear", "DequantizeLinear"),
+}
+# These may be given a `Deferred`, and the next may give one.
+ELEMENTWISE = {
+    *("Add", "Sub", "Mul", "Div", "Reciprocal", "Pow", "Relu", "Gelu", "Where", "IsNaN", "BatchNormalization"),
+    *elementwise.FORMULAS,
+}
+END_ELEMENTWISE = {"Conv", "Gemm", "LayerNormalization", "RMSNormalization", "MaxPool", "Softmax"}
+
+__all__ = ["DTYPES", "ELEMENTWISE", "END_ELEMENTWISE", "KEEP_16_BITS", "KEEP_FLOAT64", "OPERATORS", "refusal"]

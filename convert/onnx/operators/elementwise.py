@@ -37,7 +37,7 @@ OPERATORS.update(
     Sign=lambda x: torch.where(x != x, x, x.sign()),
     Not=_unary(torch.logical_not),
     BitwiseNot=_unary(torch.bitwise_not),
-    IsNaN=_unary(torch.isnan),
+    IsNaN=_unary(exact.is_nan),
     Add=_binary(exact.add),
     Sub=_binary(exact.subtract),
     Mul=_binary(exact.multiply),
@@ -63,14 +63,11 @@ OPERATORS.update(
     Softsign=in_float32(lambda x: exact.divide(x, x.abs() + 1)),
     Mish=in_float32(lambda x: x * apply(apply(x, functions.softplus), functions.tanh)),
 )
-OPERATORS.update(
-    (name, _formula(getattr(functions, name.lower())))
-    for names in (
-        ("Exp", "Expm1", "Log", "Log1p", "Sqrt", "Erf", "Sigmoid", "Softplus"),
-        ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh"),
-    )
-    for name in names
+FORMULAS = (
+    *("Exp", "Expm1", "Log", "Log1p", "Sqrt", "Erf", "Sigmoid", "Softplus"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh"),
 )
+OPERATORS.update((name, _formula(getattr(functions, name.lower()))) for name in FORMULAS)
 
 
 def _check_divisor(b: Tensor) -> None:

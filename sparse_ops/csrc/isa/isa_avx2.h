@@ -14,6 +14,7 @@ template <class Value> constexpr int EXPANDED = WORD;
 
 INLINE Ints round_to_ints(Floats v) { return Ints(_mm256_cvtps_epi32(v)); }
 template <class V> INLINE void pin(V& v) { asm("" : "+x"(v)); }
+INLINE bool pairs_pay() { return false; }
 INLINE Doubles widen_floats(HalfFloats v) { return _mm256_cvtps_pd(v); }
 INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles sums) { return _mm256_fmadd_pd(a, b, sums); }
 INLINE Shorts paired(Shorts v) { return v; }

@@ -1,7 +1,7 @@
 // What isa_avx512.cpp and isa_avx512_vnni.cpp share: every primitive that needs neither VBMI nor VBMI2.
 
 constexpr int LANES = 16, ROW_TOKENS = 6, TILE_VECTORS = 4, DENSE_TILE_ROWS = 6, SPARSE_SUMS = 8, ATTENTION_SUMS = 24;
-constexpr int DOUBLE_ROW_VECTORS = 1;  // a tile of doubles holds its sums in 24 registers
+constexpr int DOUBLE_ROW_VECTORS = 1;  // a tile of doubles holds its sums in 16 registers
 constexpr float TILE_OVERHEAD = 16, TILE_SLOPE = 16;
 constexpr int GROUPED_TILES_FROM = 13;
 constexpr int BYTE_BIAS = 128, BYTE_ROW_TOKENS = 6, PANEL_VECTORS = 4, PANEL_TOKENS = 6, PANELS_FROM = 19;
@@ -10,6 +10,7 @@ constexpr int BYTE_BIAS = 128, BYTE_ROW_TOKENS = 6, PANEL_VECTORS = 4, PANEL_TOK
 
 INLINE Ints round_to_ints(Floats v) { return Ints(_mm512_cvtps_epi32(v)); }
 template <class V> INLINE void pin(V& v) { asm("" : "+v"(v)); }
+INLINE bool pairs_pay() { return __builtin_cpu_is("amd"); }
 INLINE Doubles widen_floats(HalfFloats v) { return _mm512_cvtps_pd(v); }
 INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles sums) { return _mm512_fmadd_pd(a, b, sums); }
 INLINE Shorts paired(Shorts v) { return v; }

@@ -13,6 +13,7 @@ template <class Value> constexpr int EXPANDED = 8;
 
 INLINE Ints round_to_ints(Floats v) { return vcvtnq_s32_f32(v); }
 template <class V> INLINE void pin(V& v) { asm("" : "+w"(v)); }
+INLINE bool pairs_pay() { return false; }
 INLINE Doubles widen_floats(HalfFloats v) { return vcvt_f64_f32(v); }
 INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles sums) { return vfmaq_f64(sums, a, b); }
 INLINE Shorts paired(Shorts v) { return SHUFFLE_TWO(v, v, 0, 2, 4, 6, 1, 3, 5, 7); }

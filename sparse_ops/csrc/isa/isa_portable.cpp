@@ -17,6 +17,7 @@ template <class Value> constexpr int EXPANDED = 8;
 #include "../products/kernel_masks.h"
 
 template <class V> INLINE void pin(V&) {}
+INLINE bool pairs_pay() { return false; }
 INLINE Doubles widen_floats(HalfFloats v) { return __builtin_convertvector(v, Doubles); }
 INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles sums) { return a * b + sums; }
 INLINE Shorts paired(Shorts v) { return v; }
