@@ -61,12 +61,21 @@ def _older_keys(ours: Any, stock: Any) -> dict[str, Any]:
     return older
 
 
-def _write_stock_config(folder: Path, model: SamebitsForCausalLM, dtype: torch.dtype) -> None:
-    config = stock_config(model.config)
+def stock_settings(model: SamebitsForCausalLM, dtype: torch.dtype, needs_windows: bool = True) -> dict[str, Any]:
+    config = stock_config(model.config, needs_windows)
     config.architectures, config.dtype = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]], dtype
-    settings = json.loads(config.to_json_string()) | _older_keys(model.config, config)
-    (folder / "config.json").write_text(json.dumps(settings, indent=2), "utf-8")
-    model.generation_config.to_json_file(folder / "generation_config.json")
+    return json.loads(config.to_json_string()) | _older_keys(model.config, config)
+
+
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """So that transformers 4 reads it too, which has other names for the plain class and for a list of tokens."""
+    tokenizer.save_pretrained(folder)
+    settings = hub.read_json(path := folder / "tokenizer_config.json")
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    path.write_text(json.dumps(settings, indent=2), "utf-8")
 
 
 def export_hf(
@@ -79,9 +88,10 @@ def export_hf(
     """A stock model whose weights are `a @ b`, multiplied in ordinary floating point."""
     model.check_unmodified()
     with reading(tokenizer_from), staged_folder(output, overwrite, STOCK_MODEL) as folder:
-        _write_stock_config(folder, model, dtype)
+        (folder / "config.json").write_text(json.dumps(stock_settings(model, dtype), indent=2), "utf-8")
+        model.generation_config.to_json_file(folder / "generation_config.json")
         if tokenizer_from and (tokenizer := hub.read_tokenizer(tokenizer_from)) is not None:
-            tokenizer.save_pretrained(folder)
+            save_tokenizer(tokenizer, folder)
         written: list[list[str]] = []
         size = 0
         for shard in storage.in_shards(_dense_weights(model, dtype)):

@@ -37,7 +37,7 @@ class OnnxOperations:
             emitter = Emitter(named, cached=False)
             names = [Name(emitter.graph, name) for name in feeds]
             y = getattr(emitter, operation)(*names[:3], *(Batch(None, x) for x in names[3:]), *arguments[count:])
-            stored = [numpy_helper.from_array(x.numpy(), name) for name, x in emitter.initializers.items()]
+            stored = [numpy_helper.from_array(x.numpy(), name) for name, x in emitter.weights.initializers.items()]
             inputs = [
                 helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim)
                 for name, x in feeds.items()

@@ -17,7 +17,9 @@ from ..convert.checkpoint.layout import architecture, check_context, context_lim
 from ..convert.hf import build_model, load_model
 from ..convert.hf.streaming import stream_model
 from ..convert.hub import load_tokenizer
-from ..convert.onnx import export_onnx, find_difference, onnx_path
+from ..convert.onnx import find_difference, onnx_path
+from ..convert.onnx.export.building import Layout
+from ..convert.onnx.export.files import MODEL, write_graph
 from ..convert.sources import open_source
 from ..convert.sources.base import BaseModel
 from ..convert.sources.factors import with_factors
@@ -65,7 +67,8 @@ def add_export_runs(
     with ExitStack() as temporary:
         status("exporting to ONNX" if exported is None else "comparing the ONNX file with the checkpoint")
         if exported is None:
-            exported = export_onnx(model, temporary.enter_context(TemporaryDirectory(prefix="samebits-")))
+            exported = Path(temporary.enter_context(TemporaryDirectory(prefix="samebits-")), MODEL)
+            write_graph(model, exported, Layout(packed=False))  # which a session opens in less time and memory
         elif difference := find_difference(exported, model):
             verdict.problems.append(f"{exported} is not the export of this checkpoint: {difference}")
         add_model_runs(verdict, model, export_runners(exported, model), ids, status)

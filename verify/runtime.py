@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..convert import SamebitsForCausalLM
-from ..convert.onnx.export.emitter import build_onnx
+from ..convert.onnx.export.building import Layout, build_onnx
 from .guard.tracing import Trace, tracing
 from .memory import memory_present
 from .runners import Inputs, Outputs, Runner, steps
@@ -43,7 +43,13 @@ def run_session(session: Any, feeds: Feeds, names: Sequence[str] | None = None) 
     return tuple(map(torch.from_numpy, session.run(names, arrays)))
 
 
-def run_in_steps(session: Any, feeds: Feeds, cached: bool, names: Sequence[str] = ("logits",)) -> Outputs:
+def _gives_last_alone(session: Any) -> bool:
+    return session.get_outputs()[0].shape[1] == 1
+
+
+def run_in_steps(
+    session: Any, feeds: Feeds, cached: bool, names: Sequence[str] = ("logits",), most: int | None = None
+) -> Outputs:
     """The named outputs of an export, each over all the tokens, and then its last `present`s.
 
     The graph holds a score for each pair of a new token and a key, so a long prompt goes in parts, through the cache.
@@ -52,7 +58,7 @@ def run_in_steps(session: Any, feeds: Feeds, cached: bool, names: Sequence[str] 
     wanted = [*names, *(name.replace("past_key_values", "present") for name in past)]
     ids, mask = feeds["input_ids"], feeds["attention_mask"]
     parts, seen = [], mask.shape[1] - ids.shape[1]
-    sizes = [part.shape[1] for step in steps(ids, cached) for part in step.split(PREFILL_TOKENS, 1)]
+    sizes = [part.shape[1] for step in steps(ids, cached) for part in step.split(most or PREFILL_TOKENS, 1)]
     for step, places in zip(ids.split(sizes, 1), feeds["position_ids"].split(sizes, 1), strict=True):
         seen += step.shape[1]
         given = {"input_ids": step, "attention_mask": mask[:, :seen], "position_ids": places}
@@ -70,7 +76,12 @@ def run_on_ids(
     feeds = {x.name: torch.zeros(len(ids), x.shape[1], 0, x.shape[3], dtype=torch.float32) for x in pasts}
     mask = torch.ones_like(ids) if mask is None else mask
     feeds |= {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
-    return run_in_steps(session, feeds, cached, names)[: len(names)]
+    if not _gives_last_alone(session):
+        return run_in_steps(session, feeds, cached, names)[: len(names)]
+    outputs = run_in_steps(session, feeds, cached, names, most=1)[: len(names)]  # the only way to every token's
+    for whole, at_once in zip(outputs, () if cached else run_in_steps(session, feeds, cached, names), strict=False):
+        whole[:, -1] = at_once[:, -1]
+    return outputs
 
 
 def _follow_links(graph: onnx.ModelProto, path: Path) -> str:
@@ -85,9 +96,9 @@ def _follow_links(graph: onnx.ModelProto, path: Path) -> str:
 
 def _onnx_trace(model: SamebitsForCausalLM, path: Path, ids: Tensor, cached: bool) -> Trace:
     """Exporting again, under hooks, tells which value of the graph each module gave."""
-    with tracing(model, keep=lambda value: value.text) as values:
-        build_onnx(model)
     graph = onnx.load(path, format="protobuf", load_external_data=False)
+    with tracing(model, keep=lambda value: value.text) as values:
+        build_onnx(model, Layout.of(graph))
     present = {name for node in graph.graph.node for name in node.output}
     names = [name for name in dict.fromkeys(values.values()) if name in present]
     graph.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
@@ -103,7 +114,10 @@ def export_runners(path: Path, model: SamebitsForCausalLM | None = None) -> Iter
 
     def run(inputs: Inputs, cached: bool) -> tuple[Outputs, str]:
         kernel = f"{onnxruntime.__version__} {session().get_providers()[0]}{', not prepacked' * _is_huge(path)}"
-        return (run_in_steps if model is None else run_on_ids)(session(), inputs, cached), kernel
+        if model is not None:
+            return run_on_ids(session(), inputs, cached), kernel
+        logits, *presents = run_in_steps(session(), inputs, cached)
+        return (logits[:, -1:] if _gives_last_alone(session()) else logits, *presents), kernel
 
     for name, cached in (("ONNX Runtime", False), ("ONNX Runtime, cached decoding", True)):
         runner = Runner(name, "cpu", partial(run, cached=cached))

@@ -122,15 +122,17 @@ def from_stock(given: Any) -> SamebitsConfig:
     return parse_config(settings)
 
 
-def stock_config(config: SamebitsConfig) -> Any:
-    """The family's own config."""
+def stock_config(config: SamebitsConfig, needs_windows: bool = True) -> Any:
+    """The family's own config. Unless it `needs_windows`, one that cannot be placed in its blocks is left out."""
     settings = {key: x for key, x in config.to_dict().items() if key not in ("model_type", *WINDOW_KEYS, *OUR_KEYS)}
     window, is_recorded = getattr(config, "window", old_window(config)), hasattr(config, "base_layer_types")
     if window and has_field(config, "layer_types") and config.num_hidden_layers > 1 and not is_recorded:
-        raise BadInput(
-            "samebits 0.1.0 did not record which blocks have the sliding window. Convert the base model again, or copy "
-            "its layer_types into the checkpoint's config.json as base_layer_types"
-        )
+        if needs_windows:
+            raise BadInput(
+                "samebits 0.1.0 did not record which blocks have the sliding window. Convert the base model again, or "
+                "copy its layer_types into the checkpoint's config.json as base_layer_types"
+            )
+        window = None
     given = ("rope_parameters", *["layer_types"] * bool(window and is_recorded))  # a Mistral has no such field
     settings |= {key: x for key, x in family_keys(config, window).items() if has_field(config, key) or key in given}
     if not has_field(config, "hidden_act"):  # which a Llama's class has added

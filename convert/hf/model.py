@@ -45,6 +45,7 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
     config: SamebitsConfig
     base_model_prefix = "model"
     _can_compile_fullgraph = True
+    folder: Path | None = None  # that it was loaded from, where its tokenizer is
 
     def __init__(
         self,
@@ -98,6 +99,7 @@ class SamebitsForCausalLM(PreTrainedModel, GenerationMixin, Exact):
             model = ranks.together(partial(cls, config, tensors, generation, take))
         except BadInput as error:
             raise Damaged(f"{folder}: it is damaged, or its config was changed: {error}") from error
+        model.folder = folder.absolute()
         model = model if device.type == "cpu" else model.to(device)
         # Anything that these could list has been refused.
         info: dict[str, Any] = {f"{kind}_keys": set() for kind in ("missing", "unexpected", "mismatched")}

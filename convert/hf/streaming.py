@@ -69,6 +69,8 @@ def stream_model(path: str | Path) -> SamebitsForCausalLM:
     bulky = tuple(f".{part}" for kind in formats.FORMATS.values() for part in kind.STORED if part != "scales")
     tensors = {name: torch.empty(0) if name.endswith(bulky) else shards.read(name) for name in shards.paths}
     try:
-        return SamebitsForCausalLM(config, tensors, hub.read_generation_config(folder), take)
+        model = SamebitsForCausalLM(config, tensors, hub.read_generation_config(folder), take)
     except BadInput as error:
         raise Damaged(f"{folder}: it is damaged, or its config was changed: {error}") from error
+    model.folder = folder.absolute()
+    return model

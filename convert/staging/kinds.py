@@ -24,6 +24,7 @@ TOKENIZER = (*SAVED_TOKENIZER, "tokenizer.model", "special_tokens_map.json", "ad
 CONFIGS = ("config.json", "generation_config.json")
 INDEX = "model.safetensors.index.json"
 MODEL = (*CONFIGS, *TOKENIZER, "samebits.json", "model.safetensors", INDEX, "pytorch_model*.bin", "pytorch_model*.json")
+GRAPH = ("model.onnx", "model.onnx.data")
 SHARDS = f"samebits-{'[0-9]' * 5}.safetensors"
 FACTORS = ("[0-9]*/*_proj", "[0-9]*/*_proj/[ab]", "[0-9]*/*_proj/[ab].pt")
 
@@ -100,7 +101,7 @@ def _onnx(folder: Path) -> list[Path]:
         has_our_outputs = all(x.name == "logits" or x.name.startswith("present.") for x in model.graph.output)
         return model.producer_name == "samebits" and has_our_outputs
 
-    return matching(folder, ONNX.parts) if shows(is_export, folder / "model.onnx") else []
+    return matching(folder, GRAPH) if shows(is_export, folder / "model.onnx") else []
 
 
 def _common_factor(row: Tensor) -> int:
@@ -153,7 +154,7 @@ CHECKPOINT = Kind("checkpoint", "a samebits checkpoint", (*MODEL, SHARDS), _chec
 # As transformers' `save_pretrained`, which is used beside those of a tokenizer and of a generation config.
 SAVED_MODEL = replace(CHECKPOINT, keeps=TOKENIZER, claims=("generation_config.json",))
 TUNED_MODEL = replace(CHECKPOINT, parts=(*CHECKPOINT.parts, "finetune.json"))
-ONNX = Kind("onnx", "an ONNX export", ("model.onnx", "model.onnx.data"), _onnx)
+ONNX = Kind("onnx", "an ONNX export", (*GRAPH, *MODEL), _onnx)
 STOCK_MODEL = Kind("hf", "an export in the hf format", MODEL, _stock_model)
 LEGACY = Kind("legacy", "an export of factors", FACTORS, _factors)
 LAYERS = Kind("layers", "a folder of samebits layers", FACTORS, _layers)

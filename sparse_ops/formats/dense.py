@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from .. import arithmetic
 from ..errors import BadInput
-from .packed import WORD, Packed, Tensors, check_form, padded, row_chunks
+from .packed import WORD, Narrow, Packed, Tensors, check_form, padded, row_chunks
 
 GROUP = 16  # columns that share a multiplier
 NARROW_BLOCK_NORM = 30700.0  # steps of up to 245 can add 1,960 to a block's norm
@@ -97,6 +97,9 @@ class Dense8(Dense16):
     def integers(self, rows: slice | Tensor = slice(None)) -> Tensor:
         multipliers = self.tensors["multipliers"][rows].repeat_interleave(GROUP, -1)[..., : self.columns]
         return self._dense_values(rows).to(torch.int16) * multipliers
+
+    def narrow(self, rows: slice) -> Narrow:
+        return Narrow(self._dense_values(rows), GROUP, self.tensors["multipliers"][rows], 2**15)
 
     def _stored_integers(self, rows: slice) -> tuple[np.ndarray, np.ndarray]:
         values, counts = self._stored_values(rows)

@@ -15,7 +15,7 @@ from .. import arithmetic
 from ..errors import BadInput
 from .bit_planes import PLANES, pack_codes, unpack_codes
 from .codes import BLOCK_NORM, FP8_LEVELS, FP8_UNIT, GROUPS, LARGEST, ONE, Codes, listed_levels, rounded_product, spread
-from .packed import WORD, Packed, Tensors, by_rows, check_finite, check_form, padded
+from .packed import WORD, Narrow, Packed, Tensors, by_rows, check_finite, check_form, padded
 
 
 def _interleaved(codes: Tensor) -> Tensor:
@@ -135,14 +135,29 @@ class Grouped(Packed):
     def stored_on(self, device: torch.device | str) -> Self:
         return replace(self, tensors={name: x.to(device).contiguous() for name, x in self.tensors.items()})
 
-    def integers(self, rows: slice | Tensor = slice(None)) -> Tensor:
-        codes, table = _interleaved(unpack_codes(self.values[rows]).flatten(-2)).flatten(-2), self.tensors["levels"]
-        levels = listed_levels(table)[codes.int()] if len(table) else codes.short() << 16 - self.bits
+    def _codes(self, rows: slice | Tensor) -> Tensor:
+        return _interleaved(unpack_codes(self.values[rows]).flatten(-2)).flatten(-2)[..., : self.columns]
+
+    def _terms(self, rows: slice | Tensor) -> Tensor:
         terms, blocks = self.tensors["groups"][rows], self.tensors["blocks"]
-        if blocks.numel():
-            terms = rounded_product(
-                terms.short() << 8, spread(blocks[rows], arithmetic.BLOCK // self.group, terms.shape[-1])
-            )
-        multipliers, *offsets = spread(terms, self.group, self.columns).unbind(-2)
-        products = rounded_product(levels[..., : self.columns], multipliers)
+        if not blocks.numel():
+            return terms
+        return rounded_product(
+            terms.short() << 8, spread(blocks[rows], arithmetic.BLOCK // self.group, terms.shape[-1])
+        )
+
+    def integers(self, rows: slice | Tensor = slice(None)) -> Tensor:
+        codes, table = self._codes(rows), self.tensors["levels"]
+        levels = listed_levels(table)[codes.int()] if len(table) else codes.short() << 16 - self.bits
+        multipliers, *offsets = spread(self._terms(rows), self.group, self.columns).unbind(-2)
+        products = rounded_product(levels, multipliers)
         return products.add_(multipliers).add_(*offsets) if offsets else products
+
+    def narrow(self, rows: slice) -> Narrow:
+        group, codes, table = min(self.group, WORD), self._codes(rows), self.tensors["levels"]
+        multipliers, *rest = spread(self._terms(rows), self.group // group, padded(self.columns) // group).unbind(-2)
+        offsets = multipliers + rest[0] if rest else None
+        if not len(table):
+            return Narrow((codes << 8 - self.bits).view(torch.int8), group, multipliers, 2**8, offsets)
+        levels = listed_levels(table)
+        return Narrow(codes.view(torch.int8), group, multipliers, 1, offsets, pad(levels, (0, 256 - len(levels))))

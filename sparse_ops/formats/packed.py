@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -81,6 +81,17 @@ def _check_size(rows: int, columns: int) -> None:
         raise BadInput(f"a matrix is {rows}×{columns}; it needs a row, and 1 to {arithmetic.MAX_WIDTH} columns")
 
 
+class Narrow(NamedTuple):
+    """Some rows at a byte a weight. An integer is `(level · multiplier · gain + 2^14) >> 15`, plus its offset."""
+
+    codes: Tensor  # int8 [rows, columns]; each is its own level, unless they are listed
+    group: int  # columns, which divide a word
+    multipliers: Tensor  # [rows, padded columns / group]
+    gain: int
+    offsets: Tensor | None = None  # like the multipliers
+    levels: Tensor | None = None  # [256], by the code's byte
+
+
 @dataclass(frozen=True, eq=False)
 class Packed(ABC):
     """A matrix. Each subclass is a format, and has `scales` [rows] and `values`."""
@@ -109,6 +120,10 @@ class Packed(ABC):
     @abstractmethod
     def integers(self, rows: slice | Tensor = slice(None)) -> Tensor:
         """Some rows as dense int16. A sparse matrix takes only a slice."""
+
+    def narrow(self, rows: slice) -> Narrow | None:
+        """For a format of the 16-bit rule whose weights fit a byte, so that an export can store them so."""
+        return None
 
     @classmethod
     def row_counts(cls, tensors: Tensors) -> Tensor:

@@ -13,7 +13,7 @@ from .. import arithmetic
 from ..errors import BadInput
 from .codes import BLOCK_NORM, FP8_LEVELS, FP8_UNIT, LARGEST, Codes, listed_levels, rounded_product
 from .dense import GROUP, Dense8, Dense16
-from .packed import WORD, Tensors, check_form, padded, row_chunks
+from .packed import WORD, Narrow, Tensors, check_form, padded, row_chunks
 from .runs import Runs
 
 RUNS = tuple(f"runs.{field}" for field in Runs._fields)
@@ -147,6 +147,11 @@ class SparseFp8(Sparse16):
 
     def integers(self, rows: slice | Tensor = slice(None)) -> Tensor:
         return self._scaled(self._dense_values(rows), self.tensors["gains"][rows, None])
+
+    def narrow(self, rows: slice) -> Narrow:
+        gains = self.tensors["gains"][rows, None].expand(-1, padded(self.columns) // WORD)
+        codes = self._dense_values(rows).view(torch.int8)
+        return Narrow(codes, WORD, gains, 1, levels=listed_levels(self.tensors["levels"]))
 
     def _stored_integers(self, rows: slice) -> tuple[np.ndarray, np.ndarray]:
         values, counts = self._stored_values(rows)

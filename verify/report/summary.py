@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...convert import SamebitsForCausalLM, load
 from ...convert.building import LayerReport
 from ...convert.checkpoint.artifacts import is_artifact
-from ...convert.checkpoint.storage import recorded, stored_bytes
+from ...convert.checkpoint.storage import MANIFEST, recorded, stored_bytes
 from ...convert.hf.loading import layer_files
 from ...convert.onnx.export.files import MODEL
 from ...convert.onnx.importer.importing import read_model
@@ -119,8 +119,10 @@ def inspect_path(path: Path) -> Contents:
         return _onnx(path)
     if (files := layer_files(path)) and is_artifact(read_pickle(files[0])):
         return _saved_layers(path)
+    if (path / MODEL).exists() and not (path / MANIFEST).exists():
+        return _onnx(path / MODEL)
     if path.is_dir() and (has_weights(path) or not (path / "config.json").exists()):
-        return _onnx(path / MODEL) if (path / MODEL).exists() else _factors(path)
+        return _factors(path)
     if path.is_file() and (path.suffix == ".safetensors" or not is_artifact(read_pickle(path))):
         return _factors(path)
     model = load(path)

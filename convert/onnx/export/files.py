@@ -10,21 +10,38 @@ from onnx import TensorProto
 from ....sparse_ops import BadInput
 from ....sparse_ops.errors import about
 from ...hf import SamebitsForCausalLM
-from ...staging import staged_folder
+from ...staging import reading, staged_folder
 from ...staging.kinds import ONNX
 from ..tensors import data_file, raw_bytes, read_tensor, write_model
 from .bodies import foreign_function
-from .emitter import build_onnx
+from .building import Layout, build_onnx
+from .companions import write_companions
 from .interface import interface_difference
 
 MODEL = "model.onnx"
 
 
-def export_onnx(model: SamebitsForCausalLM, output: str | Path, overwrite: bool = False) -> Path:
-    """Writes `output/model.onnx` and `model.onnx.data`, one matrix at a time."""
+def write_graph(model: SamebitsForCausalLM, path: Path, layout: Layout) -> None:
     model.check_unmodified()
-    with staged_folder(output, overwrite, ONNX) as folder:
-        write_model(*build_onnx(model), folder / MODEL, external=True)
+    write_model(*build_onnx(model, layout), path, external=True)
+
+
+def export_onnx(
+    model: SamebitsForCausalLM,
+    output: str | Path,
+    overwrite: bool = False,
+    *,
+    last_logits: bool = False,
+    unpacked: bool = False,
+    tokenizer_from: str | Path | None = None,
+) -> Path:
+    """Writes `output/model.onnx` and `model.onnx.data`, one matrix at a time, and the configs and tokenizer.
+
+    The tokenizer is that of the folder that the model was loaded from, unless `tokenizer_from` names another.
+    """
+    with reading(tokenizer_from or model.folder), staged_folder(output, overwrite, ONNX) as folder:
+        write_graph(model, folder / MODEL, Layout(not unpacked, last_logits))
+        write_companions(folder, model, tokenizer_from)
     return Path(output) / MODEL
 
 
@@ -57,7 +74,8 @@ def find_difference(path: Path, model: SamebitsForCausalLM) -> str | None:
         found = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
         return "it is not a whole ONNX file"
-    stored, (expected, tensors) = {tensor.name: tensor for tensor in found.graph.initializer}, build_onnx(model)
+    stored = {tensor.name: tensor for tensor in found.graph.initializer}
+    expected, tensors = build_onnx(model, Layout.of(found))
     for name, tensor in tensors.items():
         if difference := _tensor_difference(stored.pop(name, None), tensor, path):
             return f"its tensor {name} {difference}"

@@ -1,7 +1,8 @@
 """The specification in standard ONNX operators. The capitalised functions become the model's local ones.
 
 ONNX Runtime rewrites graphs without regard to rounding. So nothing here is 1/x times y, a scalar multiplied into a
-MatMul, or two Casts in a row.
+MatMul, or two Casts in a row. Its fastest integer product is of uint8 by int8, which on AVX2 saturates unless the
+uint8 stay within 128.
 """
 
 import math
@@ -14,11 +15,16 @@ from ....sparse_ops import byte_rule
 from .writer import Name, Writer
 
 LAST = [-1]
-PLANE_ZERO = np.uint8(128)
+DIGIT_ZERO = np.uint8(64)
 
 
 def _flush(g: Writer, x: Name) -> Name:
     return g.Where(g.Abs(x) < spec.TINY, 0.0, x)
+
+
+def _round(x: Name) -> Name:
+    """Of magnitudes up to 2^22. Two additions take less time than a Round, but give no -0."""
+    return (x + 1.5 * 2.0**23) - 1.5 * 2.0**23
 
 
 def _sqrt(g: Writer, x: Name) -> Name:
@@ -34,7 +40,7 @@ def _polynomial(x: Name, terms: list[float], dtype: type) -> Name:
 
 def _exp(g: Writer, x: Name) -> Name:
     clamped = g.Max(x, spec.EXP_FLOOR)
-    k = g.Round(clamped * spec.LOG2_E)
+    k = _round(clamped * spec.LOG2_E)
     rest = (clamped - k * spec.LN2_HIGH) - k * spec.LN2_LOW
     # The clip changes nothing but a NaN's index, which would stop the session.
     power = g.Gather(np.array(spec.HALVINGS, np.float32), g.Clip(g.Neg(k).to(np.int64), 0, len(spec.HALVINGS) - 1))
@@ -47,13 +53,13 @@ def _peak_gain(g: Writer, x: Name) -> Name:
 
 def _squares(g: Writer, x: Name) -> tuple[Name, Name]:
     gain = _peak_gain(g, x)
-    coarse = g.Round(x * gain).to(np.float64)
+    coarse = _round(x * gain).to(np.float64)
     return coarse * coarse, gain
 
 
 def _round_to_norm(g: Writer, x: Name, total: Name, gain: Name) -> tuple[Name, Name]:
     scale = _sqrt(g, g.Max(total.to(np.float32), spec.PEAK**2)) / gain / spec.BLOCK_NORM
-    return g.Round(x / scale), scale
+    return _round(x / scale), scale
 
 
 def _integer_product(g: Writer, a: Name, b: Name) -> Name:
@@ -65,33 +71,59 @@ def _split_heads(g: Writer, x: Name, head_dim: Name) -> Name:
     return g.Reshape(x, g.Concat([0, 0, -1], head_dim, axis=0))
 
 
-def Quantise(g: Writer, x: Name) -> tuple[Name, Name]:
-    """[batch, tokens, n] to the high and low bytes of `integers + 2^15`, [2, batch, tokens, n], and the scale."""
+def Digits(g: Writer, x: Name) -> tuple[Name, Name, Name]:
+    """[batch, tokens, n] to its integers' three digits of 7 bits, [batch, tokens, 3, n], which run from -64 and have 64
+    added. Then what the 128 that a weight's low byte lacks adds to each sum, and the scale."""
     squared, gain = _squares(g, x)
     padding = g.Mod(g.Neg(g.Shape(x, start=-1)), spec.BLOCK)
     blocks = g.Reshape(g.Pad(squared, g.Concat([0] * 5, padding, axis=0)), [0, 0, -1, spec.BLOCK])
     integers, scale = _round_to_norm(g, x, g.ReduceMax(g.ReduceSum(blocks, LAST, keepdims=0), LAST), gain)
-    unsigned = g.Unsqueeze(integers + 32768.0, [0])
-    high = g.Floor(unsigned * 2.0**-8)
-    return g.Concat(high, unsigned - high * 256.0, axis=0).to(np.uint8), scale
+    shifted = g.Unsqueeze(integers + 64.0 * (1 + 2**7 + 2**14), [2]) * np.float32([[1], [2**-7], [2**-14]])
+    digits = g.BitwiseAnd(shifted.to(np.int32), np.int32(127)).to(np.uint8)
+    return digits, g.ReduceSum(integers.to(np.float64), LAST) * np.float64(128), scale
 
 
-def Product(g: Writer, x: Name, high: Name, low: Name) -> Name:
-    """float64 sums from byte planes. Only u8×u8 never saturates, and it fits int32 up to 2^15 columns."""
-    upper = g.MatMulInteger(x, high, np.uint8(0), PLANE_ZERO).to(np.float64)
-    both = upper * np.float64(256) + g.MatMulInteger(x, low).to(np.float64)
-    return g.Gather(both, 0) * np.float64(256) + g.Gather(both, 1)
+def Linear(g: Writer, digits: Name, extra: Name, token_scale: Name, high: Name, low: Name, row_scales: Name) -> Name:
+    """A weight is `256 · high + low + 128`. Both are int8 [columns, rows]."""
+    parts = g.Concat(*(g.MatMulInteger(digits, plane, DIGIT_ZERO) for plane in (low, high)), axis=2)
+    places = np.float64([2**byte * 2**digit for byte in (0, 8) for digit in (0, 7, 14)])
+    return ((g.MatMul(places, parts.to(np.float64)) + extra).to(np.float32) * row_scales) * token_scale
 
 
-def Rescale(g: Writer, sums: Name, offsets: Name, row_scales: Name, token_scale: Name) -> Name:
-    """`offsets` is what the 2^15 added to each activation contributed."""
-    return ((sums - offsets).to(np.float32) * row_scales) * token_scale
-
-
-def Embed(g: Writer, ids: Name, high: Name, low: Name, scales: Name) -> Name:
+def Lookup(g: Writer, ids: Name, high: Name, low: Name, scales: Name) -> Name:
     upper, lower = (g.Gather(plane, ids, axis=1).to(np.float32) for plane in (high, low))
-    integers = g.Transpose((upper - 128.0) * 256.0 + lower, perm=[1, 2, 0])
+    integers = g.Transpose(upper * 256.0 + lower + 128.0, perm=[1, 2, 0])
     return integers * g.Unsqueeze(g.Gather(scales, ids), LAST)
+
+
+def Later(g: Writer, turn: Name) -> Name:
+    """The same float 0, which ONNX Runtime knows to be a constant only one pass of its optimiser later.
+
+    It frees what it has folded only between passes, so weights that are all expanded in one take 30 times their size.
+    It removes a Dropout that does nothing once no node reads its mask, and the last that does goes with the If.
+    """
+    same, mask = g.Dropout(turn, outputs=2)
+    return same * g.choice(g.Equal(turn, 0.0), turn, mask)
+
+
+def Codes(g: Writer, codes: Name, turn: Name) -> Name:
+    """int8 as int32, but not before its turn."""
+    return g.BitwiseXor(codes, turn.to(np.int8)).to(np.int32)
+
+
+def SparseCodes(g: Writer, values: Name, mask: Name, shape: Name, turn: Name) -> Name:
+    """The same from a 0 and then those that are not 0. Bit i of the int8 mask's bytes is for the i-th eighth."""
+    bits = g.BitwiseAnd(g.BitwiseXor(mask, turn.to(np.int8)), np.uint8(1 << np.arange(8)[:, None]).view(np.int8))
+    kept = g.Reshape(bits.to(np.bool_), LAST).to(np.int32)
+    return g.Reshape(g.Gather(values, g.CumSum(kept, 0) * kept), shape).to(np.int32)
+
+
+def Planes(g: Writer, levels: Name, multipliers: Name, gain: Name, offsets: Name, shape: Name) -> tuple[Name, Name]:
+    """`Linear`'s from a format's `Narrow`. Levels are [..., groups, group, rows], and the others broadcast."""
+    rest = (offsets.to(np.int32) + np.int32(2**15)) * np.int32(2**15) + np.int32(2**14)
+    unsigned = (levels * (multipliers.to(np.int32) * gain) + rest) / np.int32(2**15)
+    high, low = (g.BitwiseXor(x.to(np.int8), np.int8(-128)) for x in (unsigned / np.int32(256), unsigned))
+    return g.Reshape(high, shape), g.Reshape(low, shape)
 
 
 def _hadamard(g: Writer, x: Name) -> Name:
@@ -102,22 +134,23 @@ def _hadamard(g: Writer, x: Name) -> Name:
 
 
 def QuantiseBytes(g: Writer, x: Name, column_scales: Name) -> tuple[Name, Name]:
-    """[batch, tokens, n] to `integers + 128`, padded to whole runs, and the scale."""
+    """[batch, tokens, n] to its integers' positive and negative parts, [batch, tokens, 2, padded n], and the scale."""
     scaled = x * column_scales
     gain = _peak_gain(g, scaled)
     padding = g.Concat([0] * 5, g.Mod(g.Neg(g.Shape(column_scales)), byte_rule.RUN), axis=0)
-    mixed = _hadamard(g, g.Pad(g.Round(scaled * gain), padding))
+    mixed = _hadamard(g, g.Pad(_round(scaled * gain), padding))
     step = g.Max(g.ReduceMax(g.Abs(mixed), LAST), spec.PEAK) / byte_rule.LARGEST
-    return (g.Round(mixed / step) + 128.0).to(np.uint8), step / gain
+    return g.Relu(g.Unsqueeze(_round(mixed / step), [2]) * np.float32([[1], [-1]])).to(np.uint8), step / gain
 
 
 def ByteLinear(g: Writer, x: Name, token_scale: Name, weights: Name, row_scales: Name) -> Name:
-    """`weights` is `integers + 128`, as [padded columns, rows]."""
-    return (g.MatMulInteger(x, weights, PLANE_ZERO, PLANE_ZERO).to(np.float32) * row_scales) * token_scale
+    """`weights` is int8 [padded columns, rows]."""
+    both = g.MatMulInteger(x, weights)
+    return ((g.Gather(both, 0, axis=2) - g.Gather(both, 1, axis=2)).to(np.float32) * row_scales) * token_scale
 
 
 def ByteEmbed(g: Writer, ids: Name, weights: Name, row_scales: Name, column_scales: Name) -> Name:
-    integers = g.Transpose(g.Gather(weights, ids, axis=1).to(np.float32) - 128.0, perm=[1, 2, 0])
+    integers = g.Transpose(g.Gather(weights, ids, axis=1).to(np.float32), perm=[1, 2, 0])
     mixed = g.Slice(_hadamard(g, integers), [0], g.Shape(column_scales), LAST)
     return _flush(g, (mixed * g.Unsqueeze(g.Gather(row_scales, ids), LAST)) * column_scales)
 
@@ -298,15 +331,15 @@ def _by_expert(
     return g.Reshape(y, g.Concat(g.Shape(routes, end=2), LAST, axis=0))
 
 
-def Indexed(g: Writer, x: Name, routes: Name, high: Name, low: Name, offsets: Name, row_scales: Name) -> Name:
-    """The planes are [experts, columns, rows], and `offsets` is [experts, rows]."""
-    planes, scale = Quantise(g, g.Reshape(x, g.Concat([1, -1], g.Shape(high, start=1, end=2), axis=0)))
+def Indexed(g: Writer, x: Name, routes: Name, high: Name, low: Name, row_scales: Name) -> Name:
+    """The planes are [experts, columns, rows]."""
+    inputs = Digits(g, g.Reshape(x, g.Concat([1, -1], g.Shape(high, start=1, end=2), axis=0)))
 
     def product(body: Writer, expert: Name, which: Name, scales: Name) -> Name:
-        sums = Product(body, body.Gather(planes, which, axis=2), body.Gather(high, expert), body.Gather(low, expert))
-        return Rescale(body, sums, body.Gather(offsets, expert), scales, body.Gather(scale, which, axis=1))
+        digits, extra, scale = (body.Gather(part, which, axis=1) for part in inputs)
+        return Linear(body, digits, extra, scale, body.Gather(high, expert), body.Gather(low, expert), scales)
 
-    return _by_expert(g, routes, scale, high, row_scales, product)
+    return _by_expert(g, routes, inputs[2], high, row_scales, product)
 
 
 def ByteIndexed(g: Writer, x: Name, routes: Name, weights: Name, row_scales: Name, column_scales: Name) -> Name:

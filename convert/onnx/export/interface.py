@@ -5,11 +5,12 @@ from collections import Counter
 from onnx import ModelProto
 
 from ....sparse_ops import arithmetic
-from .emitter import DOMAIN, empty_export
+from .building import Layout, empty_export
+from .emitter import DOMAIN
 
 CONTENTS = ("graph", "functions", "node", "initializer")
 LABELS = ("name", "doc_string", "metadata_props", "producer_name", "producer_version", "domain", "model_version")
-ROW_SCALES = {"Rescale": slice(2, 3), "ByteLinear": slice(3, 4)}  # among a node's inputs
+ROW_SCALES = {"Rescale": slice(2, 3), "Linear": slice(5, 6), "ByteLinear": slice(3, 4)}  # among a node's inputs
 
 
 def _opsets(model: ModelProto) -> list[tuple[str, int]]:
@@ -48,4 +49,5 @@ def changed_interface(found: ModelProto) -> str | None:
         for read, name in zip(attend.input[1:], (f"{layer}.key", f"{layer}.value"), strict=False):
             if (read, made.get(read)) != (f"present.{name}", ("Concat", f"past_key_values.{name}")):
                 return f"present.{name} is not what its attention reads"
-    return interface_difference(found, empty_export(len(attends), cache[1], cache[3], widths[-1]))
+    expected = empty_export(len(attends), cache[1], cache[3], widths[-1], Layout.of(found).last_logits)
+    return interface_difference(found, expected)

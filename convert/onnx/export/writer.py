@@ -46,6 +46,15 @@ class Writer:
         ]
         return self.Loop(turns, np.bool_(True), start, body=helper.make_graph(body.nodes, "turn", inputs, outputs))
 
+    def choice(self, condition: Name, yes: Name, no: Name) -> Name:
+        """One of two single values, as float32."""
+        branches = {}
+        for key, value in (("then_branch", yes), ("else_branch", no)):
+            result = (body := Writer(f"{key}_{len(self.nodes)}_")).Cast(value, to=TensorProto.FLOAT)
+            output = helper.make_tensor_value_info(result.text, TensorProto.FLOAT, [])
+            branches[key] = helper.make_graph(body.nodes, key, [], [output])
+        return self.If(condition, **branches)
+
     def _name(self, value: Any) -> str:
         if isinstance(value, Name):
             return value.text

@@ -1,8 +1,8 @@
 """Finds the operations of `samebits export` in a graph, and hands them back to our kernels."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -81,7 +81,7 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "Mix": _on_backend("mix"),
     "IndexedBias": _indexed_bias,
 }
-PARTS = ("Quantise", "Product", "QuantiseBytes")  # of a linear layer, which ends in a Rescale or a ByteLinear
+PARTS = ("Digits", "QuantiseBytes", "Quantise", "Product")  # of a linear layer. The last two are 0.1.0's.
 
 
 def is_our_export(model: ModelProto) -> bool:
@@ -104,10 +104,10 @@ def _rows(plane: Tensor) -> Tensor:
 
 
 class _Rebuilder:
-    def __init__(self, model: ModelProto, path: Path) -> None:
-        self.path, self.stored = path, {x.name: x for x in model.graph.initializer}
+    def __init__(self, model: ModelProto, reader: Reader) -> None:
+        self.reader, self.stored = reader, {x.name: x for x in model.graph.initializer}
         self.makers = {name: node for node in model.graph.node for name in node.output}
-        self.matrices: dict[tuple[str, ...], Matrix] = {}
+        self.matrices: dict[tuple[str, ...], tuple[Matrix, int]] = {}
 
     def _maker(self, name: str, *kinds: str) -> NodeProto:
         node = self.makers.get(name)
@@ -115,18 +115,34 @@ class _Rebuilder:
             raise BadInput(f"'{name}' does not come from a {' or '.join(kinds)}")
         return node
 
-    def _tensor(self, name: str) -> Tensor:
-        if name not in self.stored:
-            raise BadInput(f"'{name}' is not an initializer")
-        return read_tensor(self.stored[name], self.path)
+    def _tensor(self, name: str, made: dict[str, Tensor] | None = None) -> Tensor:
+        """An initializer, or what the graph works out from initializers alone."""
+        made = {} if made is None else made
+        if name in self.stored:
+            return read_tensor(self.stored[name], self.reader.path)
+        if name not in made:
+            if name not in self.makers or (node := self.reader.node(self.makers[name])) is None:
+                raise BadInput(f"'{name}' is not a constant")
+            results = node(*(self._tensor(x, made) for x in node.inputs), scope={}, device=torch.device("cpu"))
+            made |= zip(node.outputs, results if len(node.outputs) > 1 else [results], strict=True)
+        return made.pop(name)
 
-    def _matrix(self, planes: list[str], scales: str, may_be_sparse: bool) -> Matrix:
-        """A tied head finds the embedding's."""
+    def _matrix(self, planes: Sequence[str], scales: str, may_be_sparse: bool) -> tuple[Matrix, int]:
+        """With its experts. A tied head finds the embedding's. 0.1.0's planes are unsigned, and in runs of columns."""
         if (key := (*planes, scales)) not in self.matrices:
-            high, low = (_rows(torch.cat([self._tensor(name) for name in planes[side::2]])) for side in range(2))
-            integers = ((high.short() - 128) * 256 + low).contiguous()
-            self.matrices[key] = Matrix(_packed(integers, self._tensor(scales), may_be_sparse))
+            made: dict[str, Tensor] = {}
+            high, low = (torch.cat([self._tensor(name, made) for name in planes[side::2]]) for side in range(2))
+            if (high.dtype, high.shape) != (low.dtype, low.shape) or high.itemsize != 1:
+                raise BadInput("its weights are not two planes of bytes")
+            integers = _rows(high).short().mul_(256).add_(_rows(low)).add_(128 if high.is_signed() else -(2**15))
+            matrix = Matrix(_packed(integers.contiguous(), self._tensor(scales), may_be_sparse))
+            self.matrices[key] = matrix, math.prod(high.shape[:-2])
         return self.matrices[key]
+
+    def linear(self, product: NodeProto) -> tuple[Any, list[str]]:
+        if (digits := self._maker(product.input[0], "Digits")).output != product.input[:3]:
+            raise BadInput("its product and its scale come from different vectors")
+        return DenseLinear(self._matrix(product.input[3:5], product.input[5], True)[0]), digits.input[:1]
 
     def _products(self, name: str) -> list[NodeProto]:
         node = self._maker(name, "Product", "Add")
@@ -148,53 +164,51 @@ class _Rebuilder:
                 raise BadInput("its products and its scale come from different vectors")
             first += width
 
-    def linear(self, rescale: NodeProto) -> tuple[Any, list[str]]:
+    def first_linear(self, rescale: NodeProto) -> tuple[Any, list[str]]:
         sums, offsets, scales, token_scale = rescale.input
         quantise, products = self._maker(token_scale, "Quantise"), self._products(sums)
         self._check_columns(products, quantise.output[0])
-        matrix = self._matrix([name for product in products for name in product.input[1:]], scales, True)
-        self._check_offsets(matrix, offsets)
+        matrix, _ = self._matrix([name for product in products for name in product.input[1:]], scales, True)
+        totals = [matrix.packed.integers(rows).sum(1) for rows in row_chunks(matrix.rows, matrix.columns)]
+        if not torch.equal(torch.cat(totals).double() * 2**15, self._tensor(offsets)):
+            raise BadInput(f"'{offsets}' does not match its weights")
         return DenseLinear(matrix), quantise.input[:1]
 
-    def _check_offsets(self, matrix: Matrix, offsets: str, *experts: int) -> None:
-        totals = [matrix.packed.integers(rows).sum(1) for rows in row_chunks(matrix.rows, matrix.columns)]
-        if not torch.equal(torch.cat(totals).double().view(*experts, -1) * 2**15, self._tensor(offsets)):
-            raise BadInput(f"'{offsets}' does not match its weights")
-
     def indexed(self, node: NodeProto) -> tuple[Any, list[str]]:
-        *given, high, low, offsets, scales = node.input
-        matrix, experts = self._matrix([high, low], scales, True), self.stored[high].dims[0]
-        self._check_offsets(matrix, offsets, experts)
+        *given, high, low, scales = node.input
+        matrix, experts = self._matrix([high, low], scales, True)
         return DenseLinear(matrix, experts=experts), given
 
     def byte_indexed(self, node: NodeProto) -> tuple[Any, list[str]]:
-        matrix = self._byte_matrix(*node.input[2:])
-        return DenseLinear(matrix, experts=self.stored[node.input[2]].dims[0]), node.input[:2]
+        matrix, experts = self._byte_matrix(*node.input[2:])
+        return DenseLinear(matrix, experts=experts), node.input[:2]
 
-    def _byte_matrix(self, *names: str) -> Matrix:
+    def _byte_matrix(self, *names: str) -> tuple[Matrix, int]:
         if names not in self.matrices:
             weights, scales, column_scales = map(self._tensor, names)
-            if weights.dtype != torch.uint8 or not torch.equal(column_scales.bfloat16().float(), column_scales):
+            if weights.dtype != torch.int8 or not torch.equal(column_scales.bfloat16().float(), column_scales):
                 raise BadInput("its weights are not bytes, or its column scales are not those of bfloat16")
-            values = (_rows(weights).contiguous() ^ 128).view(torch.int8)
+            values = _rows(weights).contiguous()
             stored = {"values": values, "scales": scales, "column_scales": column_scales.bfloat16()}
-            self.matrices[names] = Matrix(formats.checked(column_scales.numel(), stored))
+            self.matrices[names] = Matrix(formats.checked(column_scales.numel(), stored)), math.prod(weights.shape[:-2])
         return self.matrices[names]
 
     def byte_linear(self, product: NodeProto) -> tuple[Any, list[str]]:
         if (quantise := self._maker(product.input[0], "QuantiseBytes")).output != product.input[:2]:
             raise BadInput("its product and its scale come from different vectors")
-        return DenseLinear(self._byte_matrix(*product.input[2:], quantise.input[1])), quantise.input[:1]
+        return DenseLinear(self._byte_matrix(*product.input[2:], quantise.input[1])[0]), quantise.input[:1]
 
     def byte_embedding(self, embed: NodeProto) -> tuple[Any, list[str]]:
-        return Embedding(self._byte_matrix(*embed.input[1:])), embed.input[:1]
+        return Embedding(self._byte_matrix(*embed.input[1:])[0]), embed.input[:1]
 
     def embedding(self, embed: NodeProto) -> tuple[Any, list[str]]:
-        return Embedding(self._matrix(embed.input[1:3], embed.input[3], False)), embed.input[:1]
+        return Embedding(self._matrix(embed.input[1:3], embed.input[3], False)[0]), embed.input[:1]
 
 
 LAYERS = {
-    "Rescale": _Rebuilder.linear,
+    "Linear": _Rebuilder.linear,
+    "Lookup": _Rebuilder.embedding,
+    "Rescale": _Rebuilder.first_linear,
     "Embed": _Rebuilder.embedding,
     "ByteLinear": _Rebuilder.byte_linear,
     "ByteEmbed": _Rebuilder.byte_embedding,
@@ -205,9 +219,9 @@ LAYERS = {
 
 def recognised_nodes(model: ModelProto, reader: Reader) -> list[Node]:
     """From the outputs backwards, so that the parts of each linear layer drop out."""
-    rebuilder, needed, nodes = _Rebuilder(model, reader.path), {x.name for x in model.graph.output}, []
+    rebuilder, needed, nodes = _Rebuilder(model, reader), {x.name for x in model.graph.output}, []
     for proto in model.graph.node:
-        if (proto.domain, proto.op_type) == (DOMAIN, "Embed"):  # first, so that a tied matrix stays dense
+        if proto.domain == DOMAIN and proto.op_type in ("Lookup", "Embed"):  # first, so that a tied matrix stays dense
             rebuilder.embedding(proto)
     for proto in reversed(model.graph.node):
         if needed.isdisjoint(proto.output):
