@@ -19,7 +19,8 @@ DIGIT_ZERO = np.uint8(64)
 
 
 def _flush(g: Writer, x: Name) -> Name:
-    return g.Where(g.Abs(x) < spec.TINY, 0.0, x)
+    """A product with 0 or 1 takes less time than a Where, as a Clip takes less than a Max."""
+    return x - x * (g.Abs(x) < spec.TINY).to(np.float32)
 
 
 def _round(x: Name) -> Name:
@@ -39,32 +40,33 @@ def _polynomial(x: Name, terms: list[float], dtype: type) -> Name:
 
 
 def _exp(g: Writer, x: Name) -> Name:
-    clamped = g.Max(x, spec.EXP_FLOOR)
+    clamped = g.Clip(x, spec.EXP_FLOOR)
     k = _round(clamped * spec.LOG2_E)
     rest = (clamped - k * spec.LN2_HIGH) - k * spec.LN2_LOW
-    # The clip changes nothing but a NaN's index, which would stop the session.
-    power = g.Gather(np.array(spec.HALVINGS, np.float32), g.Clip(g.Neg(k).to(np.int64), 0, len(spec.HALVINGS) - 1))
-    return g.Where(x < spec.EXP_FLOOR, 0.0, _polynomial(rest, spec.EXP_TERMS, np.float32) * power)
+    # The mask changes nothing but a NaN's index, which would stop the session.
+    places = g.Reshape(g.BitwiseAnd(g.Neg(k).to(np.int32), np.int32(63)), LAST)
+    power = g.Reshape(g.GatherElements(np.resize(np.float32(spec.HALVINGS), 64), places), g.Shape(x))
+    return (_polynomial(rest, spec.EXP_TERMS, np.float32) * power) * g.LessOrEqual(spec.EXP_FLOOR, x).to(np.float32)
 
 
 def _peak_gain(g: Writer, x: Name) -> Name:
-    return spec.PEAK / g.Max(g.ReduceMax(g.Abs(x), LAST), spec.PEAK_FLOOR)
+    return spec.PEAK / g.Clip(g.ReduceMax(g.Abs(x), LAST), spec.PEAK_FLOOR)
 
 
-def _squares(g: Writer, x: Name) -> tuple[Name, Name]:
+def _coarse(g: Writer, x: Name) -> tuple[Name, Name]:
     gain = _peak_gain(g, x)
-    coarse = _round(x * gain).to(np.float64)
-    return coarse * coarse, gain
+    return _round(x * gain).to(np.float64), gain
 
 
 def _round_to_norm(g: Writer, x: Name, total: Name, gain: Name) -> tuple[Name, Name]:
-    scale = _sqrt(g, g.Max(total.to(np.float32), spec.PEAK**2)) / gain / spec.BLOCK_NORM
+    scale = _sqrt(g, g.Clip(total.to(np.float32), spec.PEAK**2)) / gain / spec.BLOCK_NORM
     return _round(x / scale), scale
 
 
 def _integer_product(g: Writer, a: Name, b: Name) -> Name:
-    sums = g.MatMul(a.to(np.float64), b.to(np.float64)).to(np.float32)
-    return g.Where(g.Equal(sums, 0.0), 0.0, sums)
+    """[batch, heads, group, queries, n] by [batch, heads, n, m], as one product for each head."""
+    rows = g.Reshape(a, g.Concat([0, 0, -1], g.Shape(a, start=-1), axis=0)).to(np.float64)
+    return g.Reshape(g.MatMul(rows, b).to(np.float32), g.Concat(g.Shape(a, end=-1), LAST, axis=0))
 
 
 def _split_heads(g: Writer, x: Name, head_dim: Name) -> Name:
@@ -74,10 +76,10 @@ def _split_heads(g: Writer, x: Name, head_dim: Name) -> Name:
 def Digits(g: Writer, x: Name) -> tuple[Name, Name, Name]:
     """[batch, tokens, n] to its integers' three digits of 7 bits, [batch, tokens, 3, n], which run from -64 and have 64
     added. Then what the 128 that a weight's low byte lacks adds to each sum, and the scale."""
-    squared, gain = _squares(g, x)
+    coarse, gain = _coarse(g, x)
     padding = g.Mod(g.Neg(g.Shape(x, start=-1)), spec.BLOCK)
-    blocks = g.Reshape(g.Pad(squared, g.Concat([0] * 5, padding, axis=0)), [0, 0, -1, spec.BLOCK])
-    integers, scale = _round_to_norm(g, x, g.ReduceMax(g.ReduceSum(blocks, LAST, keepdims=0), LAST), gain)
+    blocks = g.Reshape(g.Pad(coarse, g.Concat([0] * 5, padding, axis=0)), [0, 0, -1, spec.BLOCK])
+    integers, scale = _round_to_norm(g, x, g.ReduceMax(g.ReduceSumSquare(blocks, LAST, keepdims=0), LAST), gain)
     shifted = g.Unsqueeze(integers + 64.0 * (1 + 2**7 + 2**14), [2]) * np.float32([[1], [2**-7], [2**-14]])
     digits = g.BitwiseAnd(shifted.to(np.int32), np.int32(127)).to(np.uint8)
     return digits, g.ReduceSum(integers.to(np.float64), LAST) * np.float64(128), scale
@@ -139,7 +141,7 @@ def QuantiseBytes(g: Writer, x: Name, column_scales: Name) -> tuple[Name, Name]:
     gain = _peak_gain(g, scaled)
     padding = g.Concat([0] * 5, g.Mod(g.Neg(g.Shape(column_scales)), byte_rule.RUN), axis=0)
     mixed = _hadamard(g, g.Pad(_round(scaled * gain), padding))
-    step = g.Max(g.ReduceMax(g.Abs(mixed), LAST), spec.PEAK) / byte_rule.LARGEST
+    step = g.Clip(g.ReduceMax(g.Abs(mixed), LAST), spec.PEAK) / byte_rule.LARGEST
     return g.Relu(g.Unsqueeze(_round(mixed / step), [2]) * np.float32([[1], [-1]])).to(np.uint8), step / gain
 
 
@@ -156,8 +158,8 @@ def ByteEmbed(g: Writer, ids: Name, weights: Name, row_scales: Name, column_scal
 
 
 def RMSNorm(g: Writer, x: Name, weight: Name, eps: Name) -> Name:
-    squared, gain = _squares(g, x)
-    mean = g.ReduceSum(squared, LAST).to(np.float32) / g.Shape(x, start=-1).to(np.float32) / gain / gain
+    coarse, gain = _coarse(g, x)
+    mean = g.ReduceSumSquare(coarse, LAST).to(np.float32) / g.Shape(weight).to(np.float32) / gain / gain
     return _flush(g, x / _sqrt(g, mean + eps) * weight)
 
 
@@ -169,9 +171,13 @@ def Residual(g: Writer, a: Name, b: Name) -> Name:
     return _flush(g, a + b)
 
 
+def _gated(g: Writer, x: Name, z: Name, up: Name) -> Name:
+    e, below = _exp(g, g.Neg(g.Abs(z))), (z < 0.0).to(np.float32)
+    return _flush(g, x * (e * below + g.Sub(1.0, below)) / (e + 1.0) * up)
+
+
 def Gate(g: Writer, x: Name, up: Name) -> Name:
-    e = _exp(g, g.Neg(g.Abs(x)))
-    return _flush(g, g.Where(x < 0.0, x * e, x) / (e + 1.0) * up)
+    return _gated(g, x, x, up)
 
 
 def _at_most(g: Writer, x: Name, limit: Name) -> Name:
@@ -182,8 +188,7 @@ def CurvedGate(g: Writer, x: Name, up: Name, curve: Name) -> Name:
     slope, cubic, limit, shift = g.Split(curve, num_outputs=4, outputs=4)
     x, up, lowest = _at_most(g, x, limit), _at_most(g, up, limit), g.Neg(limit)
     z, up = (x * x * cubic + slope) * x, g.Where(up < lowest, lowest, up) + shift
-    e = _exp(g, g.Neg(g.Abs(z)))
-    return _flush(g, g.Where(z < 0.0, x * e, x) / (e + 1.0) * up)
+    return _gated(g, x, z, up)
 
 
 def Scale(g: Writer, x: Name, factor: Name) -> Name:
@@ -225,7 +230,7 @@ def Heads(g: Writer, x: Name, head_dim: Name) -> Name:
 
 
 def _fixed_sum(g: Writer, x: Name) -> Name:
-    return g.Max(g.ReduceSum(g.Round(x).to(np.float64), LAST).to(np.float32), 1.0)
+    return g.Clip(g.ReduceSum(g.Round(x).to(np.float64), LAST).to(np.float32), 1.0)
 
 
 def _attend(
@@ -234,34 +239,35 @@ def _attend(
     """`real()` says which keys a query may see, but for those after it."""
 
     def quantise(x: Name) -> tuple[Name, Name]:
-        squared, gain = _squares(g, x)
-        return _round_to_norm(g, x, g.ReduceSum(squared, LAST), gain)
+        coarse, gain = _coarse(g, x)
+        return _round_to_norm(g, x, g.ReduceSumSquare(coarse, LAST), gain)
 
-    def across(x: Name) -> Name:
-        return g.Transpose(x, perm=[0, 1, 2, 4, 3])
+    def across(scales: Name) -> Name:
+        return g.Reshape(scales, [0, 0, 1, 1, -1])
 
     queries, keys = (g.Gather(g.Shape(x), 2) for x in (q, k))
     causal = g.Range(0, keys, 1) <= g.Unsqueeze(g.Range(keys - queries, keys, 1), LAST)
     visible = causal & real()
     grouped = g.Concat(g.Shape(k, end=2), LAST, g.Shape(q, start=2), axis=0)
     root = _sqrt(g, g.Max(g.Shape(q, start=-1).to(np.float32), 1.0))
-    (q, q_scale), (k, k_scale), (v, v_scale) = map(
-        quantise, (g.Reshape(q, grouped), *(g.Unsqueeze(x, [2]) for x in (k, v)))
-    )
+    (q, q_scale), (k, k_scale), (v, v_scale) = map(quantise, (g.Reshape(q, grouped), k, v))
 
-    scores = (_integer_product(g, q, across(k)) * across(k_scale)) * (q_scale / root)
+    sums = _integer_product(g, q, g.Transpose(k.to(np.float64), perm=[0, 1, 3, 2]))
+    scores = (sums * across(k_scale)) * (q_scale / root)
     scores = scores if cap is None else Cap(g, scores, cap)
-    top = g.ReduceMax(g.Where(visible, scores, -math.inf), LAST)
+    scores = g.Where(visible, scores, -math.inf)
+    top = g.Clip(g.ReduceMax(scores, LAST), float(np.finfo(np.float32).min))  # finite, also where no key is seen
     if sinks is not None:
         sinks = g.Reshape(sinks, g.Concat(g.Shape(k, start=1, end=2), [-1, 1, 1], axis=0))
         top = g.Max(top, sinks)
-    e = _exp(g, g.Where(visible, scores - top, -math.inf))
-    terms = e if sinks is None else g.Concat(e, _exp(g, g.Where(sinks < -spec.MAX_VALUE, sinks, sinks - top)), axis=-1)
+    e = _exp(g, scores - top)
+    terms = e if sinks is None else g.Concat(e, _exp(g, sinks - top), axis=-1)
     weights = e * across(v_scale)
-    peak = g.Max(g.ReduceMax(weights, LAST), spec.TINY)
+    peak = g.Clip(g.ReduceMax(weights, LAST), spec.TINY)
     fixed = weights * (spec.FIXED_ONE / peak)
     ratio = spec.PROBABILITY_SUM / _fixed_sum(g, fixed)
-    mixed = _integer_product(g, g.Round(fixed * ratio), v) * (peak / ratio / _fixed_sum(g, terms * spec.FIXED_ONE))
+    sums = _flush(g, _integer_product(g, g.Round(fixed * ratio), v.to(np.float64)))  # which turns -0 to +0
+    mixed = sums * (peak / ratio / _fixed_sum(g, terms * spec.FIXED_ONE))
     return g.Reshape(g.Transpose(mixed, perm=[0, 3, 1, 2, 4]), [0, 0, -1])
 
 
