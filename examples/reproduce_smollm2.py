@@ -12,7 +12,7 @@ from samebits.verify import get_hash
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
 PROMPT = "The same model, given the same words, should give the same bits on"
-EXPECTED = "d546383cd984b55871cb50f21a2ea349b2042d23b0d5c84a8ed774a645679a16"
+EXPECTED = "6292e19d05155e377f1b9b1d69b14352c223d8ab5979170a47476c41a0ffb1a7"
 
 
 def export(path: Path) -> tuple[torch.nn.Module, torch.Tensor]:

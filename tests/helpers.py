@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -107,3 +108,8 @@ def in_runtime(path, feeds, optimised=True):
 
 def onnx_logits(session, ids, mask=None, cached=False):
     return run_on_ids(session, ids, cached, mask=mask)[0]
+
+
+def require(*programs):
+    if missing := [program for program in programs if not shutil.which(program)]:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{missing[0]} is not installed")

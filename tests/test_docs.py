@@ -21,7 +21,9 @@ from samebits.sparse_ops import seeded
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Only their options are checked: they take minutes, or hardware, and tests of their own run the same commands.
 MEASUREMENTS = ("quality.md", "performance.md")
-NOT_HERE = r"^samebits (bench|serve)|OpenAI|^torchrun|--expect HASH" + "|cuda" * (not torch.cuda.is_available())
+NOT_HERE = r"^samebits (bench|serve)|OpenAI|optimum|t5-small|MiniLM|^torchrun|--expect HASH" + "|cuda" * (
+    not torch.cuda.is_available()
+)
 OUTPUTS = ("--output", "--receipt", "--plot")
 
 

@@ -109,7 +109,7 @@ def _run_everything(
 
 def verify_onnx(path: str | Path, *, replay: GraphReceipt | None = None, **options: Any) -> Verdict:
     """A replay computes in its receipt's version of the arithmetic."""
-    with general_version(replay and replay.general_arithmetic_version):
+    with general_version(None if replay is None else replay.general_arithmetic_version):
         return _verify(path, replay, **options)
 
 

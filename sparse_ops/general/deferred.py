@@ -32,7 +32,8 @@ class Deferred:
 
     def __init__(self, step: Step, operands: list[Any], shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.step, self.operands, self.shape, self.dtype = step, operands, torch.Size(shape), dtype
-        self.ndim, self.result = len(shape), None
+        self.ndim = len(shape)
+        self.result: Tensor | None = None
         self.steps: int = 1 + sum(x.steps for x in operands if type(x) is Deferred)
 
     def numel(self) -> int:

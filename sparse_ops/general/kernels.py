@@ -138,7 +138,7 @@ def run_program(program: formulas.Bytecode, tensors: Sequence[Tensor]) -> list[T
     if not (native := native_for(tensors[0])):
         return formulas.evaluate(program, tensors)
     shape, strides, axes = _layout(*[(x.shape, x.stride()) for x in tensors])
-    if axes is None:
+    if axes is None and 0 not in shape:
         return run_program(program, [x.expand(shape).contiguous() for x in tensors])
     results = [recycling.empty(shape, tensors[0]) for _ in program.outputs]
     if results[0].numel():

@@ -114,7 +114,10 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
 
 
 def select(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return defer(where, a, b, condition=condition) or torch.where(*aligned(condition, a, b))
+    if later := defer(where, a, b, condition=condition):
+        return later
+    condition, a, b = aligned(condition, a, b)
+    return torch.where(condition, a, b)
 
 
 def _is_nan(x: Term) -> Term:

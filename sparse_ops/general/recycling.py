@@ -40,4 +40,4 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
         return like.new_empty(tuple(shape))
     holder = np.frombuffer(block := _take(size), np.uint8, size)
     weakref.finalize(holder, _keep, block).atexit = False
-    return like.new_empty(0).set_(torch.from_numpy(holder).untyped_storage(), 0, tuple(shape))
+    return like.new_empty(0).set_(torch.from_numpy(holder).untyped_storage()).resize_(tuple(shape))

@@ -75,7 +75,9 @@ EDITS = {
 
 
 @pytest.mark.parametrize("name", EDITS)
-def test_an_edit_fails_with_or_without_the_checkpoint(cli, model, path, name):
+@pytest.mark.parametrize("is_old", [True, False])
+def test_an_edit_fails_with_or_without_the_checkpoint(cli, model, path, name, is_old):
+    path = path if is_old else export_onnx(model, path.parent, overwrite=True)
     rewrite(path, EDITS[name])
     assert find_difference(path, model)
     result = cli("verify", path, "--tokens", 1)
@@ -116,7 +118,7 @@ def test_released_bodies_outlive_a_change(model, path, tmp_path, monkeypatch):
 
         return functools.wraps(function)(body)
 
-    for name in {x.name for x in onnx.load(OLD / "onnx/qwen3-sparse-8/model.onnx").functions}:
+    for name in {x.name for x in onnx.load(OLD / "onnx/qwen3-sparse-8/model.onnx").functions} & {*vars(functions)}:
         monkeypatch.setattr(functions, name, changed(getattr(functions, name)))
     today = export_onnx(model, tmp_path / "today")
     assert not any(x in onnx.load(path).functions for x in onnx.load(today).functions)
@@ -138,5 +140,8 @@ def test_a_long_prompt_goes_in_parts(model, path, monkeypatch):
         sizes.append(feeds["input_ids"].shape[1])
         return session.run(names, feeds)
 
-    assert_same(onnx_logits(SimpleNamespace(run=run, get_inputs=session.get_inputs), ids), model(ids).logits)
+    assert_same(
+        onnx_logits(SimpleNamespace(run=run, get_inputs=session.get_inputs, get_outputs=session.get_outputs), ids),
+        model(ids).logits,
+    )
     assert sizes == [16, 16, 8]

@@ -43,13 +43,21 @@ def test_a_wrong_kernel_is_found(cli, path, monkeypatch):
 
     def shorter(native, op, sizes, *operands):
         is_wrong = (native.isa, op) == ("portable", kernels.Op.PRODUCT)
-        run(native, op, (sizes[0], sizes[1] - is_wrong, *sizes[2:]), *operands)
+        run(native, op, (*sizes[:3], sizes[3] - is_wrong, *sizes[4:]), *operands)
 
     monkeypatch.setattr(kernels, "_run", shorter)
     result = cli("verify", path, "--receipt", path.with_name("receipt.json"))
     assert result.status == 1
     assert "native portable on cpu differs from the reference; first at MatMul 'h'" in result.out
     assert not path.with_name("receipt.json").exists()
+
+
+@pytest.mark.parametrize("suffix", ["html", "csv"])
+def test_a_report(cli, path, suffix):
+    result = cli("verify", path, "--report", report := path.with_name(f"report.{suffix}"), "--json")
+    text = report.read_text()
+    assert json.loads(result.out)["output_hash"] in text
+    assert "native portable" in text and "distance from ONNX Runtime" in text
 
 
 def test_nan_fails(cli, tmp_path):

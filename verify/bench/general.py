@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageClassification, GptOssConfig
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
+    GptOssConfig,
+)
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from ...convert import from_onnx, hub, make_reproducible, save_onnx
@@ -21,6 +28,7 @@ from ..runtime import open_session, run_session
 from .timing import OURS, clock, take_turns
 
 TORCH, RUNTIME = "torch", "ONNX Runtime"
+NEW_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,7 @@ class Pair:
     stock: nn.Module | None = None
     file: Path | None = None  # that `ours` was read from
     suits_runtime: bool = True
+    generation: dict[str, Any] | None = None  # if so, `generate` is what is timed, with these arguments
 
     def stock_outputs(self) -> list[Tensor]:
         assert self.stock is not None
@@ -82,12 +91,37 @@ def _experts(batch: int, tokens: int) -> Pair:
     return replace(_captured(experts, **feeds), suits_runtime=False)  # it would copy a matrix for each token
 
 
+def _generating(stock: Any, prompt: dict[str, Tensor], **options: Any) -> Pair:
+    start = torch.full((len(*prompt.values()), 1), stock.config.decoder_start_token_id)
+    options |= {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "use_cache": True}
+    return replace(
+        _captured(stock, **prompt, decoder_input_ids=start), suits_runtime=False, generation=prompt | options
+    )
+
+
+def _t5(batch: int, tokens: int) -> Pair:
+    stock = AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small", use_cache=False)
+    return _generating(stock, {"input_ids": seeded.integers((batch, tokens), stock.config.vocab_size, 0)})
+
+
+def _whisper(batch: int, tokens: int) -> Pair:
+    stock = AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny", use_cache=False)
+    return _generating(stock, {"input_features": stable_randn((batch, 80, 3000), 0)}, language="en")
+
+
+def _one_token(batch: int, tokens: int) -> Pair:
+    return _captured(nn.Linear(4096, 4096), input=stable_randn((1, 4096), 0))
+
+
 MODELS: dict[str, Callable[[int, int], Pair]] = {
     "smollm2-135m": partial(_language_model, "HuggingFaceTB/SmolLM2-135M"),
     "all-minilm-l6-v2": _minilm,
     "distilgpt2": partial(_language_model, "distilbert/distilgpt2"),
     "resnet-50": _resnet,
     "gpt-oss-experts": _experts,
+    "one-token": _one_token,
+    "t5-small": _t5,
+    "whisper-tiny": _whisper,
 }
 
 
@@ -111,4 +145,8 @@ def compare(name: str, batch: int, tokens: int, rounds: int, scratch: Path) -> C
     ours, stock, *_ = (run() for run in runs.values())  # which also warms each up
     error = distance(ours, stock)
     del ours, stock, _
+    if pair.generation is not None:
+        models: dict[str, Any] = {OURS: pair.ours, TORCH: pair.stock}
+        runs = {runner: partial(model.generate, **pair.generation) for runner, model in models.items()}
+        runs[OURS]()  # which captures its graphs
     return Comparison(name, take_turns({runner: partial(clock, run) for runner, run in runs.items()}, rounds), error)

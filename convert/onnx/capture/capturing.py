@@ -72,7 +72,8 @@ def _paths(layout: pytree.TreeSpec) -> Iterator[list[str]]:
     """To each leaf, by keys and fields where it has them, and else by places."""
     if layout.is_leaf():
         yield []
-    keys, parts = getattr(layout.context, "_fields", layout.context), layout.children()
+    keys: Any = getattr(layout.context, "_fields", layout.context)
+    parts = layout.children()
     is_named = isinstance(keys, list | tuple) and len(keys) == len(parts) and all(type(x) in (str, int) for x in keys)
     for key, part in zip(keys if is_named else range(len(parts)), parts, strict=True):
         yield from ([str(key), *rest] for rest in _paths(part))

@@ -151,9 +151,11 @@ class Drivers:
         return self._front[1]
 
     def drive(self, model: Captured, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        if model.training:
-            raise BadInput(f"the copy is in training mode; call .eval() before {method}")
         front, outer = self._front_of(model), getattr(_modes, "present", None)
+        if model.training and method == "generate":
+            raise BadInput("the copy is in training mode; call .eval() before generate")
+        if model.training:
+            model.eval()  # as `encode` does to the module
         if method == "generate":
             front.generation_config = model.generation_config
         try:

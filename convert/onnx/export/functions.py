@@ -45,7 +45,7 @@ def _exp(g: Writer, x: Name) -> Name:
     rest = (clamped - k * spec.LN2_HIGH) - k * spec.LN2_LOW
     # The mask changes nothing but a NaN's index, which would stop the session.
     places = g.Reshape(g.BitwiseAnd(g.Neg(k).to(np.int32), np.int32(63)), LAST)
-    power = g.Reshape(g.GatherElements(np.resize(np.float32(spec.HALVINGS), 64), places), g.Shape(x))
+    power = g.Reshape(g.GatherElements(np.resize(np.array(spec.HALVINGS, np.float32), 64), places), g.Shape(x))
     return (_polynomial(rest, spec.EXP_TERMS, np.float32) * power) * g.LessOrEqual(spec.EXP_FLOOR, x).to(np.float32)
 
 
@@ -80,7 +80,7 @@ def Digits(g: Writer, x: Name) -> tuple[Name, Name, Name]:
     padding = g.Mod(g.Neg(g.Shape(x, start=-1)), spec.BLOCK)
     blocks = g.Reshape(g.Pad(coarse, g.Concat([0] * 5, padding, axis=0)), [0, 0, -1, spec.BLOCK])
     integers, scale = _round_to_norm(g, x, g.ReduceMax(g.ReduceSumSquare(blocks, LAST, keepdims=0), LAST), gain)
-    shifted = g.Unsqueeze(integers + 64.0 * (1 + 2**7 + 2**14), [2]) * np.float32([[1], [2**-7], [2**-14]])
+    shifted = g.Unsqueeze(integers + 64.0 * (1 + 2**7 + 2**14), [2]) * np.array([[1], [2**-7], [2**-14]], "f4")
     digits = g.BitwiseAnd(shifted.to(np.int32), np.int32(127)).to(np.uint8)
     return digits, g.ReduceSum(integers.to(np.float64), LAST) * np.float64(128), scale
 
@@ -88,7 +88,7 @@ def Digits(g: Writer, x: Name) -> tuple[Name, Name, Name]:
 def Linear(g: Writer, digits: Name, extra: Name, token_scale: Name, high: Name, low: Name, row_scales: Name) -> Name:
     """A weight is `256 · high + low + 128`. Both are int8 [columns, rows]."""
     parts = g.Concat(*(g.MatMulInteger(digits, plane, DIGIT_ZERO) for plane in (low, high)), axis=2)
-    places = np.float64([2**byte * 2**digit for byte in (0, 8) for digit in (0, 7, 14)])
+    places = np.array([2.0 ** (byte + digit) for byte in (0, 8) for digit in (0, 7, 14)])
     return ((g.MatMul(places, parts.to(np.float64)) + extra).to(np.float32) * row_scales) * token_scale
 
 
@@ -142,7 +142,7 @@ def QuantiseBytes(g: Writer, x: Name, column_scales: Name) -> tuple[Name, Name]:
     padding = g.Concat([0] * 5, g.Mod(g.Neg(g.Shape(column_scales)), byte_rule.RUN), axis=0)
     mixed = _hadamard(g, g.Pad(_round(scaled * gain), padding))
     step = g.Clip(g.ReduceMax(g.Abs(mixed), LAST), spec.PEAK) / byte_rule.LARGEST
-    return g.Relu(g.Unsqueeze(_round(mixed / step), [2]) * np.float32([[1], [-1]])).to(np.uint8), step / gain
+    return g.Relu(g.Unsqueeze(_round(mixed / step), [2]) * np.array([[1], [-1]], "f4")).to(np.uint8), step / gain
 
 
 def ByteLinear(g: Writer, x: Name, token_scale: Name, weights: Name, row_scales: Name) -> Name:

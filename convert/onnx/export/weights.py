@@ -55,7 +55,7 @@ def _narrow(matrix: Packed, rows: slice, experts: int | None) -> Arrays:
     }
     if matrix.SPARSE:
         arrays["mask"] = np.packbits((codes != 0).reshape(8, -1), axis=0, bitorder="little").view(np.int8)
-        arrays["values"] = np.concatenate([np.int8([0]), codes[codes != 0]])
+        arrays["values"] = np.concatenate([np.zeros(1, np.int8), codes[codes != 0]])
     else:
         arrays["codes"] = codes
     return {f"{name}.{rows.start}": x for name, x in arrays.items()}

@@ -86,7 +86,8 @@ class Plan:
         first: dict[Any, list[str]] = {}
         kept = []
         for node in self.graph:
-            inputs, key = [same.get(name, name) for name in node.inputs], None
+            inputs = [same.get(name, name) for name in node.inputs]
+            key: Any = None
             if _is_pure(node) and (folded := self._folded(node, inputs)) is not None:
                 self.constants[node.outputs[0]], key = folded, tensor_digest(folded)
             elif _is_pure(node) and not node._buffers:

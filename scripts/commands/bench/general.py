@@ -13,7 +13,7 @@ from samebits.scripts.once import refuse_unused
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("with `general` or an ONNX file as the subject")
-    option(group, "models", nargs="+", metavar="NAME", help="of those that `general` times (default: all five)")
+    option(group, "models", nargs="+", metavar="NAME", help="of those that `general` times (default: all)")
     option(group, "batch", type=positive, default=8, metavar="N", help="sequences or images (default: 8)")
     option(group, "length", type=positive, default=128, metavar="N", help="of the other free axes (default: 128)")
 

@@ -22,8 +22,8 @@ from samebits.verify.runners import threads
 
 QUICK = ["--steps", 6, "--context", 32]
 TRAINED = {
-    "adamw": "528bf232ed3f2956f48d98146825441c28f633af395bb04420c4f719f4bcf1ae",
-    "lamb": "817d7922c726b2af71948ea7e85d93aab6defdc4a101e1c5160265e9876d17c8",
+    "adamw": "0767a39dc2df5c8bfee6b01c9edc51c7902c669d4c620076623e387dfbcfdbe8",
+    "lamb": "bbfcc78e009e2f6593986aae94f2368a9470ca51027a75e426ba3e342947e47e",
 }
 
 

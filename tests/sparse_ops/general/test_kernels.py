@@ -1,7 +1,6 @@
 """The native kernels against their specification, and the specification against float64."""
 
 import math
-from fractions import Fraction
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samebits.sparse_ops import BadInput, Native, Reference, instruction_sets, seeded, stable_randn, use_backend
-from samebits.sparse_ops.general import arithmetic, functions, kernels
+from samebits.sparse_ops.general import arithmetic, functions, kernels, layers
 from samebits.sparse_ops.general import operations as exact
 from samebits.verify.runners import threads
 
@@ -57,14 +56,82 @@ def test_a_product_of_several_row_blocks():
     assert relative_error(everywhere(kernels.product, a, b), a.double() @ b.double()) < 3e-7
 
 
-@pytest.mark.parametrize("length", [1, 2, 127, 129, 2**17 + 1, arithmetic.MAX_WIDTH])
-@pytest.mark.parametrize("value", [1.0, 1.4031, 1.4032, 1.9999999, 1e-45, 3e38])
-def test_the_norm_bound(length, value):
-    """A flat vector's product with itself is the worst case."""
-    x = arithmetic.multipliable(torch.full((length,), value), 0)
-    step = Fraction(float(x[0])).numerator
-    assert length * (step // (step & -step)) ** 2 < 2**53
-    assert float(x[0]) == pytest.approx(float(torch.tensor(value)), rel=length**0.5 * 2**-26)
+def by_definition(terms):
+    """Over the last axis of float64."""
+    sums = torch.tensor([math.fsum(row) for row in terms.reshape(-1, terms.shape[-1]).tolist()], dtype=torch.float64)
+    return sums.float().view(terms.shape[:-1]) + 0.0
+
+
+def hard(kind, shape, seed):
+    x, signs = stable_randn(shape, seed), seeded.integers(shape, 3, seed) - 1.0
+    if kind == "cancelling":  # but for what is far below the last bit of float64
+        return torch.cat([x, x * 2.0**-70 * (seed == "a"), x if seed == "b" else -x], -1)
+    if kind == "near ties":  # of float32, which a term of 2^-50 settles and one of 2^-80 does not
+        return signs * torch.tensor([1, 2.0**-24, 2.0**-50, 2.0**-80])[seeded.integers(shape, 4, 0) * (seed == "a")]
+    any_size = x * 2.0 ** (seeded.integers(shape, 270, seed) - 148)
+    tiny = x * 2.0**-75
+    return {"normal": x, "ties": (x * 2**11).round(), "signs": signs, "any size": any_size, "subnormal": tiny}[kind]
+
+
+HARD = ["normal", "ties", "signs", "any size", "subnormal", "cancelling", "near ties"]
+
+
+@pytest.mark.parametrize("kind", HARD)
+@pytest.mark.parametrize(("rows", "length"), [(1, 1), (1, 5), (3, 70), (9, 7), (20, 200), (5, 1100)])
+def test_a_product_is_its_exact_sum_rounded(kind, rows, length):
+    a, b = hard(kind, (rows, length), "a"), hard(kind, (37, length), "b")
+    expected = by_definition(a.double()[:, None] * b.double())
+    for layout in range(3):
+        assert_same(everywhere(kernels.product, a, laid_out(b.T, layout)), expected)
+    assert_same(everywhere(kernels.product, b, a[:1].T), expected[:1].T.contiguous())
+
+
+@pytest.mark.parametrize("kind", HARD)
+@pytest.mark.parametrize("length", [2, 9, 150])
+def test_so_is_every_other_sum(kind, length):
+    x = hard(kind, (21, length), "a")
+    for squared in (False, True):
+        expected = by_definition(x.double() ** (1 + squared))
+        assert_same(everywhere(kernels.total, x[..., None], squared)[:, 0], expected)
+        assert_same(everywhere(kernels.total, x.T[None], squared)[0], expected)
+    count = x.shape[1]
+    assert_same(exact.running_total(x, 1), by_definition(x.double()[:, None] * torch.ones(count, count).tril()))
+    targets = torch.arange(count) % 2 * 2
+    chosen = targets == torch.arange(4)[:, None, None]
+    assert_same(exact.scatter(x.T, targets, 4), by_definition(x.double() * chosen))
+
+
+def test_every_result_of_a_large_product():
+    """About one in a thousand is too near a tie for its estimate."""
+    a, b = stable_randn((150, 3000), 0) + 1, stable_randn((3000, 200), 1).abs()
+    b[1::2] *= -1
+    assert_same(everywhere(kernels.product, a, b)[:40], by_definition(a.double()[:40, None] * b.double().T))
+
+
+@pytest.mark.parametrize("value", [1.0, 1.9999999, 1e-20])
+def test_the_widest_product(value):
+    x = torch.full((1, arithmetic.MAX_WIDTH), value)
+    assert_same(kernels.product(x, x.T), (x[:, :1].double() ** 2 * arithmetic.MAX_WIDTH).float())
+
+
+@given(st.integers(1, 12), st.integers(1, 60), st.integers(1, 300))
+def test_terms_of_weight_zero_change_no_bit(rows, length, more):
+    a, b = wild((rows, length), "a"), wild((length, 19), "b")
+    order = seeded.integers((length + more,), 2**40, 0).argsort()
+    wider = torch.cat([a, torch.zeros(rows, more)], 1)[:, order]
+    longer = torch.cat([b, wild((more, 19), "c") * 2.0**60])[order]
+    assert_same(everywhere(kernels.product, wider, longer), kernels.product(a, b))
+    assert_same(kernels.product(longer.T, wider.T), kernels.product(b.T, a.T))
+    assert_same(exact.total(wider, [1]), exact.total(a, [1]))
+    hidden = torch.cat([a, torch.full((rows, more), -1e9)], 1)
+    for function in (layers.softmax, layers.log_softmax):
+        assert_same(function(hidden)[:, :length], function(a))
+
+
+def test_batches_of_any_layout():
+    a, b = wild((3, 6, 2, 4, 30), "a").permute(2, 0, 3, 1, 4), wild((3, 1, 30, 7), "b")
+    for x in (a, a[0], a[..., :1, :]):
+        assert_same(everywhere(kernels.product, x, b), by_definition(x.double()[..., None, :] * b.mT[:, :, None]))
 
 
 def test_order_changes_no_bit():
@@ -141,6 +208,14 @@ def test_formulas_broadcast_and_take_settings():
 
     a, b, c = wild((7, 5, 131), "a").transpose(0, 1), wild((5, 1, 1), "b"), wild((262,), "c")[::2]
     assert_same(everywhere(kernels.evaluate, formula, a, b, c, 0.1), formula(a.double(), b, c, 0.1).float())
+
+
+def test_a_formula_of_many_axes():
+    a, b = wild((2, 3, 2, 3, 2, 5), "a").permute(5, 1, 2, 0, 4, 3), wild((5, 1, 2, 1, 2, 1), "b")
+    for x, y in ((a, b), (a, a), (a[0, 0], b[0, 0]), (a[:0], b[:0])):
+        assert_same(
+            everywhere(kernels.evaluate, functions.power, x.abs(), y.sign()), (x.abs().double() ** y.sign()).float()
+        )
 
 
 def test_bad_operands():

@@ -1,14 +1,20 @@
+import json
 import shutil
+from collections import Counter
 
 import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import assert_same, listing, onnx_logits, tiny
+from helpers import OTHERS, ROOT, assert_same, listing, onnx_logits, tiny
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from samebits.convert import convert, export_onnx, load
-from samebits.convert.synthetic import write_sources
+from samebits.convert import convert, export_onnx, from_onnx, load
+from samebits.convert.onnx import find_difference
+from samebits.convert.onnx.export import weights
+from samebits.convert.synthetic import MIXTURE, SHAPES, seeded_model, write_sources
 from samebits.sparse_ops import BadInput, seeded
+from samebits.verify.feeds import seeded_feeds
 
 LEVELS = onnxruntime.GraphOptimizationLevel.__members__
 
@@ -56,3 +62,82 @@ def test_it_replaces_nothing_unasked(files):
         export_onnx(load(files.checkpoint), files.onnx)
     export_onnx(load(files.checkpoint), files.onnx, overwrite=True)
     assert listing(files.onnx) == before
+
+
+def test_the_folder_is_complete_but_is_no_stock_model(files):
+    assert AutoTokenizer.from_pretrained(files.onnx)("w3 w9").input_ids == [3, 9]
+    assert AutoTokenizer.from_pretrained(files.onnx).chat_template
+    assert AutoConfig.from_pretrained(files.onnx).model_type == "llama"
+    assert GenerationConfig.from_pretrained(files.onnx) == load(files.checkpoint).generation_config
+    for loader in (AutoModel, AutoModelForCausalLM):
+        with pytest.raises(OSError, match="no file named"):
+            loader.from_pretrained(files.onnx)
+
+
+def test_the_config_gives_optimum_the_caches_shape(tmp_path):
+    export_onnx(load(ROOT / "tests/released/0.1.0/ignored-settings/qwen-window"), tmp_path / "window")
+    export_onnx(seeded_model(tiny(head_dim=20), None), tmp_path / "wide")
+    settings = json.loads((tmp_path / "wide/config.json").read_text())
+    assert settings["hidden_size"] // settings["num_attention_heads"] == 20
+
+
+def test_it_does_not_take_the_place_of_a_model(files):
+    before = listing(files.base)
+    with pytest.raises(BadInput, match="not known to be a part of an ONNX export"):
+        export_onnx(load(files.checkpoint), files.base, overwrite=True)
+    assert listing(files.base) == before
+
+
+def test_the_last_logits_alone(files, cli):
+    last = files.root / "last"
+    assert cli("export", files.checkpoint, "--output", last, "--last_logits").status == 0
+    module = from_onnx(last)
+    feeds = seeded_feeds(module, 2, 7, 0)
+    (logits,) = onnxruntime.InferenceSession(last / "model.onnx").run(
+        ["logits"], {k: x.numpy() for k, x in feeds.items()}
+    )
+    assert_same(torch.from_numpy(logits), load(files.checkpoint)(feeds["input_ids"]).logits[:, -1:].contiguous())
+    for subject in ([last], [files.checkpoint, "--onnx", last]):
+        result = cli("verify", *subject, "--tokens", 140)
+        assert result.status == 0, result.out + result.err
+    assert cli("export", files.checkpoint, "--output", files.root / "hf", "--format", "hf", "--last_logits").status == 2
+
+
+def narrow_model(kind, folder):
+    if kind in ("dense", "sparse", "byte rule"):
+        return seeded_model(SHAPES["small"], 0.5 if kind == "sparse" else None, 4 if kind == "byte rule" else 8)
+    if kind.endswith("experts"):
+        return seeded_model(MIXTURE, 0.5 if kind == "sparse experts" else None, 8)
+    convert(OTHERS / kind, None, folder / "checkpoint")
+    return load(folder / "checkpoint")
+
+
+@pytest.mark.parametrize("kind", ["dense", "sparse", "byte rule"])
+def test_a_weight_takes_about_a_byte(tmp_path, kind):
+    model = narrow_model(kind, tmp_path)
+    size = export_onnx(model, tmp_path / "onnx").with_suffix(".onnx.data").stat().st_size
+    assert size < 1.2 * model.num_parameters()
+
+
+@pytest.mark.parametrize(
+    "kind", ["dense", "sparse", "experts", "sparse experts", "gguf/llama.gguf", "ct13-24-fp8", "bnb-nf4-double", "awq"]
+)
+def test_packed_weights_are_expanded_as_a_session_opens(tmp_path, monkeypatch, kind):
+    model, options = narrow_model(kind, tmp_path), onnxruntime.SessionOptions()
+    monkeypatch.setattr(weights, "PIECE", model.config.hidden_size**2)
+    packed, unpacked = (export_onnx(model, tmp_path / str(x), unpacked=x) for x in (False, True))
+    assert (find_difference(packed, model), find_difference(unpacked, model)) == (None, None)
+    onnx.checker.check_model(packed, full_check=True)
+    operations = [Counter(node.op_type for node in onnx.load(path).graph.node) for path in (packed, unpacked)]
+    assert (operations[0]["Later"], operations[1]["Planes"]) == (weights.TURNS, 0)
+
+    module = from_onnx(packed)
+    expected = model(ids := (feeds := seeded_feeds(module, 1, 5, 0))["input_ids"]).logits
+    assert_same(module(**feeds)[0], expected)
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "optimised.onnx"), 3
+    assert_same(onnx_logits(onnxruntime.InferenceSession(packed, options), ids), expected)
+    left = {node.op_type for node in onnx.load(options.optimized_model_filepath, load_external_data=False).graph.node}
+    assert not left & {"BitwiseXor", "Dropout", "If"}
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = LEVELS["ORT_DISABLE_ALL"]
+    assert_same(onnx_logits(onnxruntime.InferenceSession(packed, options), ids), expected)

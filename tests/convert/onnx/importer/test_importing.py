@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import assert_same, in_runtime, relative_error
+from helpers import ROOT, assert_same, in_runtime, relative_error
 from onnx import numpy_helper
 from onnx_models import write_model
 
@@ -298,15 +298,18 @@ def change_tensor(suffix, change):
 
 
 @pytest.mark.parametrize(
-    ("edit", "message"),
+    ("edit", "message", "is_old"),
     [
-        (change_function, "samebits.Residual is not the one"),
-        (change_tensor("offsets", lambda x: x + 1), "does not match its weights"),
-        (change_tensor("high.0", np.zeros_like), "norm of 2"),
+        (change_function, "samebits.Residual is not the one", False),
+        (change_tensor("high", lambda x: x | 127), "norm of 2", False),
+        (change_tensor("low", lambda x: x.view(np.uint8)), "not two planes of bytes", False),
+        (change_tensor("offsets", lambda x: x + 1), "does not match its weights", True),
+        (change_tensor("high.0", np.zeros_like), "norm of 2", True),
     ],
 )
-def test_a_changed_export_is_refused(files, edit, message):
-    edit(model := onnx.load(files.onnx / "model.onnx"))
+def test_a_changed_export_is_refused(files, edit, message, is_old):
+    folder = ROOT / "tests/released/0.1.0/onnx/llama-sparse-16" if is_old else files.onnx
+    edit(model := onnx.load(folder / "model.onnx"))
     shutil.rmtree(files.onnx)
     onnx.save(model, path := files.root / "changed.onnx")
     with pytest.raises(BadInput, match=message):

@@ -15,8 +15,8 @@ from samebits.verify.onnx_models import distance
 from samebits.verify.runners import threads
 
 TRAINED = {
-    AdamW: "ec5a023c34b9147d25d6e5c888fb5cb370814dd060a150531d9ed9b86e3aba98",
-    LAMB: "542c4d44da160464d1cad6fbcfd05b1dd50d600ebac756746f734c11d8a40f11",
+    AdamW: "a9f04c10a0aff9892f1cc24706a481ed917e22d084654f417bd18ba655b0febd",
+    LAMB: "310be9c7d19d9b46fd83089ab3301f39df8ea1003496c27521c2d93cf2df9750",
 }
 X, W, V = (2, 4, 7, 6), (4, 2, 3, 2), (6,)
 PICKS = torch.tensor([[3, 0], [3, 3]])

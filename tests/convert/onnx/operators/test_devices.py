@@ -12,11 +12,13 @@ from onnx_models import node_cases, run_case, tour_inputs, write_tour
 from samebits.convert import from_onnx, load
 from samebits.sparse_ops import Reference, stable_randn, use_backend
 from samebits.sparse_ops.devices import devices_present
+from samebits.sparse_ops.general.versions import general_version
 from samebits.verify import get_hash
 from samebits.verify.feeds import seeded_feeds
 from samebits.verify.onnx_models import graph_runners, verify_onnx
 
-TOUR_HASH = "6170f6e375a3bcf527713f872774f668d3c5a7afc1396aced9b11823c7eb5fb4"
+TOUR_HASH = "93cda332ea3cba94b6eb9578edacf8f1065f2e4cde8492d911a11a3dca09418d"
+FIRST_TOUR_HASH = "6170f6e375a3bcf527713f872774f668d3c5a7afc1396aced9b11823c7eb5fb4"
 RANDN_HASH = "1975a9e11edd97e1dc2e7b7c1ed1af7d41a3bc37c69eeed8100b93b7d05a8705"
 
 each_device = pytest.mark.parametrize("device", devices_present())
@@ -31,6 +33,8 @@ def test_a_tour_of_the_operators(tmp_path, device):
     verdict = verify_onnx(tmp_path, devices=["cpu", device])
     assert verdict.problems == []
     assert verdict.runtime_error < 1e-4
+    with general_version(1):
+        assert get_hash(from_onnx(tmp_path, device=device)(**feeds)) == FIRST_TOUR_HASH
 
 
 @each_device

@@ -54,17 +54,19 @@ def test_a_bad_batch_is_refused(span, message):
 
 
 @pytest.mark.parametrize(
-    ("op", "sizes"),
+    ("op", "sizes", "step"),
     [
-        (Op.PRODUCT, (1, 4, 4, 0, 5, 1, 4, 0, 4, 1)),
-        (Op.PRODUCT, (2, 4, 4, 0, 4, 1, 4, 0, 4, 1)),
-        (Op.TOTAL, (4, 5, 1, 0)),
+        (Op.PRODUCT, (1, 1, 4, 4, 4), 5),
+        (Op.PRODUCT, (1, 1, 4, 4, 4), -4),
+        (Op.PRODUCT, (2, 1, 4, 4, 4), 4),
+        (Op.TOTAL, (4, 5, 1, 0), 4),
     ],
 )
-def test_the_general_arithmetics_buffers_are_checked(op, sizes):
-    x = torch.ones(4, 4)
-    with pytest.raises(ValueError, match=r"bad (operand|result)"):
-        Native().run(array("q", encode(op, False, sizes, (0, 0, 0))), array("q", buffer(x)), (0, 0, 0, 0, 0))
+def test_the_general_arithmetics_buffers_are_checked(op, sizes, step):
+    x, strides = torch.ones(4, 4), array("q", [0, 0, step, 1, 0, 0, 4, 1])
+    code = array("q", encode(op, False, sizes, (op == Op.PRODUCT, 0, 0, 0)))
+    with pytest.raises(ValueError, match=r"bad (operand|result|stride)"):
+        Native().run(code, array("q", buffer(x) + buffer(strides)), (0, 0, 0, 0, 0))
 
 
 def test_the_environment_chooses_the_instruction_set(monkeypatch):

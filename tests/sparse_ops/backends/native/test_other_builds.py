@@ -1,9 +1,7 @@
 """The core as built for other machines. Under qemu-user it gives the pinned hashes; for macOS it is only linked."""
 
 import ctypes
-import os
 import platform
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -12,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from helpers import ROOT
+import torch
+from helpers import ROOT, require
 
 from samebits.sparse_ops import Native, stable_randn, use_backend
 from samebits.sparse_ops.general import functions, kernels
@@ -51,11 +50,6 @@ class Remote(Native):
             ctypes.memmove(address, self.process.stdout.read(size), size)
 
 
-def require(*programs):
-    if missing := [program for program in programs if not shutil.which(program)]:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{missing[0]} is not installed")
-
-
 def build(folder, *compiler):
     sources = [Path(__file__).with_name("serve.cpp"), *(x for x in NATIVE.rglob("*.cpp") if x.name != "module.cpp")]
 
@@ -71,8 +65,10 @@ def build(folder, *compiler):
 def general_results():
     a, b = stable_randn((3, 21, 450), 0), stable_randn((3, 450, 17), 1)
     sums = [kernels.total(x, squared) for x in (b, a.view(-1, 450, 1)) for squared in (False, True)]
+    cancelling = torch.cat([a, a * 2.0**-60, -a], 2)[0, :6], b[0].repeat(3, 1)
+    few = [kernels.product(a[:, :2], b), kernels.product(a[:, :1], a.mT), kernels.product(*cancelling)]
     return get_hash(
-        [kernels.product(a, b), kernels.product(b.mT, b), *sums, kernels.evaluate(functions.gelu, a[:, ::2])]
+        [*few, kernels.product(a, b), kernels.product(b.mT, b), *sums, kernels.evaluate(functions.gelu, a[:, ::2])]
     )
 
 
