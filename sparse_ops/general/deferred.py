@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -94,6 +93,6 @@ def defer(step: Step, *operands: Any, condition: Any = None, dtype: torch.dtype 
     if any(x.dtype != torch.float32 for x in operands):
         return None
     operands = operands if condition is None else (condition, *operands)
-    size = math.prod(shape := np.broadcast_shapes(*(x.shape for x in operands)))
+    size = math.prod(shape := kernels.broadcast_shapes(*[x.shape for x in operands]))
     joins = (type(x) is Deferred and x.numel() == size and x.steps < MOST_STEPS for x in operands)
     return Deferred(step, [x if j else computed(x) for x, j in zip(operands, joins, strict=True)], shape, dtype)

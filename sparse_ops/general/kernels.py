@@ -24,6 +24,9 @@ from .versions import rules
 AXES = 4  # that a formula's operands may have, once those that can are merged
 
 
+broadcast_shapes = lru_cache(maxsize=1024)(np.broadcast_shapes)  # torch's takes longer than a small product
+
+
 def check_subnormals() -> None:
     """A Llama's arithmetic stays out of that range, but a general model's plain Add and Mul cannot."""
     if math.ulp(0.0) * 2 == 0:
@@ -64,7 +67,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
         raise BadInput(
             f"cannot multiply {list(a.shape)} by {list(b.shape)}: the widths must agree, and be 2^22 at most"
         )
-    batch = a.shape[:-2] if a.shape[:-2] == b.shape[:-2] else torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if not (a.numel() and b.numel()):
         return a.new_zeros(*batch, rows, columns)
     if rules() is not arithmetic or not (native := native_for(a)):
@@ -118,7 +121,7 @@ def _layout(*given: tuple[tuple[int, ...], tuple[int, ...]]) -> tuple[Any, ...]:
 
     The result lies in memory as the largest input does, so that a transposed one is still read in order.
     """
-    shape = np.broadcast_shapes(*(own for own, _ in given))
+    shape = broadcast_shapes(*(own for own, _ in given))
     strides = [
         [0] * (len(shape) - len(own)) + [step * (size > 1) for size, step in zip(own, steps, strict=True)]
         for own, steps in given

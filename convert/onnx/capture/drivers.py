@@ -87,7 +87,10 @@ class Drivers:
         held = {id(x): model.sources[name] for name, x in own.items() if name in model.sources}
         self.names = driver_names(module)
         self.sources = {name: held[id(x)] for name, x in own.items() if id(x) in held}  # tied ones under each name
-        self.skeleton = _with_tensors(module, {name: own[name].to("meta") for name in self.sources}).eval()
+        try:
+            self.skeleton = _with_tensors(module, {name: own[name].to("meta") for name in self.sources}).eval()
+        except (TypeError, RuntimeError) as error:  # which is no reason to refuse its `forward`
+            self.skeleton = f"its methods need a deep copy of the {type(module).__name__}, which failed: {error}"
         self.graphs: list[tuple[Any, Captured, dict[str, str]]] = []  # each with its kind of call, and what it borrows
         self._front: tuple[Any, Any] = None, None
 
@@ -95,6 +98,8 @@ class Drivers:
         return self.__dict__ | {"_front": (None, None)}
 
     def _stock(self, model: Captured) -> Any:
+        if isinstance(self.skeleton, str):
+            raise BadInput(self.skeleton)
         weights = model.initializers
         return _with_tensors(self.skeleton, {name: weights[x] for name, x in self.sources.items()}).to(model.device)
 

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from ....sparse_ops import BadInput
 from ..importer.importing import Learnable
-from .arguments import FixedArguments, bind, plain, rearranged, tensor_names
+from .arguments import Call, FixedArguments, bind, plain, rearranged, tensor_names
 from .capturing import Captured, best_capture, check_translation, tensors_in
 from .drivers import Drivers, driver_names
 from .torch_export import Flat, exportable
@@ -26,6 +26,7 @@ class Reproducible(Captured):
     """It takes and gives what the torch model did, and refuses a call for which its graph is not that model."""
 
     arguments: FixedArguments
+    idle: dict[str, Any]  # arguments that may be given or left out
     only_mode: bool | None  # the value that `training` must have
     drivers: Drivers | None = None
 
@@ -35,7 +36,7 @@ class Reproducible(Captured):
                 f"the copy is in {MODES[self.training]} mode, but was made in {MODES[not self.training]} mode, where "
                 f"the module computes something else; call .train({self.only_mode}), or make a copy in this mode"
             )
-        return self.arguments.feeds(*plain((args, _without_defaults(self.__dict__.get("config"), kwargs))))
+        return self.arguments.feeds(*_essential(args, kwargs, self.idle))
 
     @torch.compiler.disable
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,12 +58,17 @@ class Reproducible(Captured):
         return super().__getattr__(name)
 
 
-def _without_defaults(config: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Libraries pass a transformers model these, which only say what it does anyway."""
-    if not hasattr(config, "model_type"):
-        return kwargs
-    idle = {"return_dict": config.return_dict, "use_cache": False}
-    return {name: x for name, x in kwargs.items() if name not in idle or x is not idle[name]}
+def _idle_arguments(module: nn.Module) -> dict[str, Any]:
+    """Libraries pass a transformers model these, which only say what its config does during the capture."""
+    if not hasattr(config := getattr(module, "config", None), "model_type"):
+        return {}
+    named = inspect.signature(module.forward).parameters
+    idle = {"return_dict": getattr(config, "return_dict", True), "use_cache": False}
+    return {name: x for name, x in idle.items() if name not in named or named[name].default is None}
+
+
+def _essential(args: tuple[Any, ...], kwargs: Mapping[str, Any], idle: dict[str, Any]) -> Call:
+    return plain((args, {name: x for name, x in kwargs.items() if name not in idle or x is not idle[name]}))
 
 
 def _takes_any_arrangement(flat: Flat, call: inspect.BoundArguments) -> bool:
@@ -89,9 +95,11 @@ def make_reproducible(
     `learnable_parameters` are as for `from_onnx`, but True means those that `module` trains.
     """
     args = (example_args,) if isinstance(example_args, Tensor | Mapping) else tuple(example_args)
+    idle = _idle_arguments(module)
     # Copied, so that two arguments are never one tensor, which the exporter would take for one input.
-    args, kwargs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), plain((args, dict(example_kwargs or {}))))
-    kwargs = _without_defaults(getattr(module, "config", None), kwargs)
+    args, kwargs = pytree.tree_map_only(
+        Tensor, lambda x: x.detach().clone(), _essential(args, example_kwargs or {}, idle)
+    )
     call = bind(inspect.signature(module.forward), args, kwargs)
     flat = Flat(module, (call.args, call.kwargs))
     if not isinstance(learnable_parameters, bool | str | None):
@@ -107,6 +115,7 @@ def make_reproducible(
         check_translation(flat, copy)
         either_mode = agrees(flat, copy, copy.result, tensors_in(flat.leaves), not module.training)
         copy.only_mode = None if either_mode else module.training
+        copy.idle = idle
         copy.arguments = FixedArguments(call, _takes_any_arrangement(flat, call))
     if hasattr(getattr(module, "config", None), "model_type"):
         copy.__dict__ |= deepcopy({name: getattr(module, name) for name in DESCRIPTIONS if hasattr(module, name)})

@@ -144,7 +144,8 @@ class OnnxModule(Exact):
         """The reference always goes node by node, so that `verify` checks the plan too."""
         if kernels.native_for(self.graph_digest) and not tracked(*values.values()):
             if self._plan is None or self._plan.snapshot.is_stale():
-                self._plan = Plan(self.graph)
+                with torch.inference_mode(False):  # whose tensors would not show an edit
+                    self._plan = Plan(self.graph)
             if not self._plan.is_watched:
                 return self._plan(values)
         return self.graph(values, device, *(values[name] for name in self.input_names))

@@ -65,9 +65,10 @@ INLINE void execute(const Bytecode& step, const double* numbers, Doubles* regist
         if (step.op < SINGLE) combine<Doubles, SPAN>(step.op, a, b, c, y);
         else combine<Singles, SPAN / 2>(step.op - SINGLE, singles(a), singles(b), singles(c), singles(y));
     }
-    asm volatile("" ::: "memory");  // a register may hold the other type next
 }
 #undef EACH
+
+INLINE void fence() { asm volatile("" ::: "memory"); }  // a register may hold the other type next
 
 // A run may spill past its end, into the half of a register that float32 leaves unused.
 INLINE void read(const float* from, Index stride, Index count, float* to) {
@@ -98,8 +99,8 @@ void evaluate(const Formula& f, Index first, Index last, double* scratch) {
             done += run, place[AXES - 1] += run;
             for (int axis = AXES - 1; axis && place[axis] == f.sizes[axis]; axis--) place[axis] = 0, place[axis - 1]++;
         }
-        asm volatile("" ::: "memory");
-        for (Index i = 0; i < f.instructions; i++) execute(f.code[i], f.numbers, registers);
+        for (Index i = 0; i < f.instructions; i++) fence(), execute(f.code[i], f.numbers, registers);
+        fence();
         for (const Operand* x = f.operands + f.inputs; x < f.operands + f.inputs + f.outputs; x++) {
             float* to = reinterpret_cast<float*>(x->address) + first;
             if (count == REGISTER) UNROLL for (int i = 0; i < REGISTER; i += 2 * LANES) memcpy(to + i, floats(*x) + i, sizeof(Singles));

@@ -5,6 +5,7 @@
 // off at the end. Where additions have pipes of their own, a pair and a plain term take the time of two terms.
 
 constexpr int COLUMN_VECTORS = LANES == 8 ? 2 : 3;  // pairs need registers of their own
+constexpr Index BAND = 64;
 constexpr int ROWS = DOUBLE_ROW_VECTORS * LANES, COLUMNS = COLUMN_VECTORS * LANES;
 
 // Up to WIDTH * LANES vectors, side by side: panel[i][v]. It also adds up each one's squares.
@@ -67,7 +68,6 @@ template <int WIDTH, bool PAIRED> void pack(Vectors x, Index length, Doubles* pa
 template <bool PAIRED, int WIDTH>
 INLINE void add_products(const double* a, const Doubles* b, Index length, Doubles (&sums)[ROWS][WIDTH]) {
     for (const double* end = a + length * ROWS; a < end; a += 3 * ROWS, b += 3 * COLUMN_VECTORS) {
-        UNROLL for (int i = 0; i < 3 * ROWS; i += 8) __builtin_prefetch(a + 64 * ROWS + i);  // from the last cache
         if (PAIRED)
             UNROLL for (int r = 0; r < ROWS; r++)
                 UNROLL for (int c = 0; c < WIDTH; c++)
@@ -126,7 +126,7 @@ template <bool PAIRED, int WIDTH> __attribute__((noinline)) void tile(const Corn
     if (has_nan(all[0])) settle_corner(to);
 }
 
-// A stretch of one tile's rows stays in the first cache, and the same stretch of a few panels in the second.
+// A stretch of one panel stays in the first cache, and the same stretch of a band of rows in the second.
 template <bool PAIRED>
 void tiled_product(Vectors rows, Vectors columns, Index length, float* y, Index stride, double* scratch) {
     const Index height = round_up(rows.count, ROWS), width = height > ROWS ? round_up(PANEL_COLUMNS, COLUMNS) : COLUMNS;
@@ -143,14 +143,15 @@ void tiled_product(Vectors rows, Vectors columns, Index length, float* y, Index 
         for (Index c = 0; c < block.count; c += COLUMNS)
             pack<COLUMN_VECTORS, PAIRED>(block.part(c, COLUMNS), length, vectors(panels + c * depth));
         for (Index i = 0; i < length; i += stretch)
-            for (Index r = 0; r < rows.count; r += ROWS)
-                for (Index c = 0; c < block.count; c += COLUMNS) {
-                    const Corner to{rows.part(r, ROWS), block.part(c, COLUMNS), scratch + r * depth, panels + c * depth,
-                                    length, stride, error, y + r * stride + left + c};
-                    with_constant<COLUMN_VECTORS>(ceil_div(to.columns.count, LANES), [&](auto wide) LAMBDA {
-                        tile<PAIRED, wide>(to, i, lesser(stretch, length - i), vectors(sums + r * width + c * ROWS));
-                    });
-                }
+            for (Index top = 0; top < rows.count; top += BAND)
+                for (Index c = 0; c < block.count; c += COLUMNS)
+                    for (Index r = top; r < lesser(rows.count, top + BAND); r += ROWS) {
+                        const Corner to{rows.part(r, ROWS), block.part(c, COLUMNS), scratch + r * depth, panels + c * depth,
+                                        length, stride, error, y + r * stride + left + c};
+                        with_constant<COLUMN_VECTORS>(ceil_div(to.columns.count, LANES), [&](auto wide) LAMBDA {
+                            tile<PAIRED, wide>(to, i, lesser(stretch, length - i), vectors(sums + r * width + c * ROWS));
+                        });
+                    }
     }
 }
 

@@ -46,7 +46,7 @@ struct Formula {
 constexpr Index PANEL_LENGTH = 192, PANEL_COLUMNS = 144;  // of a product's block of columns
 constexpr Index PANEL_HEADER = 2, FEW_ROWS = 4, SUMS_AT_ONCE = 1024;
 constexpr Index panel_depth(Index length) { return PANEL_HEADER + round_up(length, 3); }
-constexpr Index REGISTER = 128;  // elements, so that all of a formula's registers stay in the first cache
+constexpr Index REGISTER = 256;  // elements, so that all of a formula's registers stay in the first cache
 
 struct Kernels {
     Index tile_rows, tile_columns;
