@@ -1,12 +1,17 @@
 import json
+import platform
 import shutil
+import subprocess
+import sys
 from collections import Counter
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
-from helpers import OTHERS, ROOT, assert_same, listing, onnx_logits, tiny
+from helpers import OTHERS, ROOT, assert_same, listing, onnx_logits, require, tiny
+from onnx_models import write_model
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from samebits.convert import convert, export_onnx, from_onnx, load
@@ -141,3 +146,30 @@ def test_packed_weights_are_expanded_as_a_session_opens(tmp_path, monkeypatch, k
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = LEVELS["ORT_DISABLE_ALL"]
     assert_same(onnx_logits(onnxruntime.InferenceSession(packed, options), ids), expected)
+
+
+ON_AVX2 = """
+import sys, numpy, onnxruntime
+for folder in sys.argv[1:]:
+    session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
+    numpy.save(f"{folder}/found.npy", session.run(None, dict(numpy.load(f"{folder}/feeds.npz")))[0])
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs this Python under emulation")
+def test_no_product_saturates_with_avx2_alone(tmp_path):
+    """There ONNX Runtime adds each pair of products in 16 bits. The last model shows that this is emulated."""
+    require("qemu-x86_64")
+    expected = {}
+    for bits in (4, 16):
+        export_onnx(model := seeded_model(tiny(num_hidden_layers=1), None, bits), folder := tmp_path / str(bits))
+        np.savez(folder / "feeds.npz", **(feeds := seeded_feeds(from_onnx(folder), 2, 9, 0)))
+        expected[folder] = model(feeds["input_ids"]).logits
+    bare = "g (uint8[2, 64] x) => (int32[2, 16] y) { y = MatMulInteger(x, w) }"
+    write_model(control := tmp_path / "control", bare, {"w": torch.full((64, 16), 127, dtype=torch.int8)})
+    np.savez(control / "feeds.npz", x=np.full((2, 64), 255, np.uint8))
+    command = ["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", ON_AVX2, *expected, control]
+    subprocess.run(command, check=True, capture_output=True)
+    for folder, logits in expected.items():
+        assert_same(torch.from_numpy(np.load(folder / "found.npy")), logits)
+    assert np.load(control / "found.npy").max() < 64 * 255 * 127
