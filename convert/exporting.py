@@ -68,13 +68,24 @@ def stock_settings(model: SamebitsForCausalLM, dtype: torch.dtype, needs_windows
 
 
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    """So that transformers 4 reads it too, which has other names for the plain class and for a list of tokens."""
+    """So that transformers 4, and the tokenizers library alone, give the same ids as 5 does.
+
+    4's classes for each family rebuild parts of tokenizer.json from settings that 5 no longer writes. Its plain class
+    takes the file as it is.
+    """
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        backend.no_padding()  # which the last call left there
+        backend.no_truncation()
     tokenizer.save_pretrained(folder)
     settings = hub.read_json(path := folder / "tokenizer_config.json")
-    if settings.get("tokenizer_class") == "TokenizersBackend":
-        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if backend:
+        settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+        settings |= {side: getattr(tokenizer, side) for side in ("padding_side", "truncation_side")}
+        settings["add_prefix_space"] = getattr(backend.pre_tokenizer, "add_prefix_space", False)
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    if named := settings.pop("model_specific_special_tokens", None):
+        settings["extra_special_tokens"] = named
     path.write_text(json.dumps(settings, indent=2), "utf-8")
 
 

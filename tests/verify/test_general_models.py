@@ -59,6 +59,9 @@ def test_a_sentence_has_the_same_bytes_in_any_batch():
         order = seeded.integers((100,), 2**40, size).argsort()
         batches = [[sentences[i] for i in part] for part in order.split(size)]  # `encode` would sort them by length
         assert_same(torch.cat([ours.encode(batch, batch_size=size, **options) for batch in batches]), alone[order])
+    ours.max_seq_length, ours.truncate_dim = 4, 9
+    assert len(ours.encode(sentences[5], output_value="token_embeddings")) == 4
+    assert ours.encode(sentences[5]).shape == (9,)
     assert ours.drivers.graphs == []
 
 

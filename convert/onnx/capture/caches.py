@@ -64,6 +64,7 @@ class WithStates(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module, self.training = module, module.training
+        self.shown_as = f"{type(module).__name__}, as its own methods call it"
 
     def forward(self, call: Any, states: States) -> tuple[Any, States]:
         args, kwargs = put_back(call, given := holding(states) if states else None)

@@ -24,7 +24,7 @@ class Captured(OnnxModule):
     result: Result
     sources: dict[str, str]  # the initializer that each of the module's parameters and buffers became
 
-    def rebuilt(self, outputs: Sequence[Tensor]) -> Any:
+    def rebuilt(self, outputs: Sequence[Any]) -> Any:
         """In the structure that the module gave."""
         tensors, (leaves, layout) = iter(outputs), self.result
         return pytree.tree_unflatten([next(tensors) if x is Ellipsis else x for x in leaves], layout)
@@ -112,7 +112,7 @@ def _read(flat: Flat, program: Any, learnable: Learnable, device: torch.device) 
         try:
             copy = from_onnx(path, learnable, device)
         except BadInput as error:
-            raise BadInput(str(error).replace(str(path), type(module).__name__)) from error
+            raise BadInput(str(error).replace(str(path), flat.name)) from error
     copy.__class__ = Captured
     assert isinstance(copy, Captured)
     copy.result, copy.sources = result, names
@@ -164,7 +164,8 @@ def _capture(
     example = tensors_in(flat.leaves)
     traced = resized(example, dict.fromkeys(wide, 2))
     try:
-        program = export(flat, traced, names, free)
+        with undone(flat):  # or a tensor that the module notes while it is traced would stay in it, as a fake
+            program = export(flat, traced, names, free)
     except BadInput:
         if wide:  # the fault may lie with our widening
             return None
@@ -205,7 +206,7 @@ def plain_capture(flat: Flat, names: list[str], learnable: Learnable, free: list
 def check_translation(flat: Flat, copy: Captured) -> None:
     if not (flat.training and _has_dropout(copy)) and is_mistranslated(flat, copy, tensors_in(flat.leaves)):
         raise BadInput(
-            f"torch's ONNX export of this {type(flat.model).__name__} is far from its result on the example. The "
+            f"torch's ONNX export of this {flat.name} is far from its result on the example. The "
             "exporter drops some arguments, such as divisor_override: try the module's parts to find which, and "
             "write that one in another way"
         )

@@ -26,6 +26,8 @@ from .arguments import plain
 from .capturing import Captured, check_translation, plain_capture, tensors_in
 from .torch_export import Flat, axes_of, exportable, shapes_of
 
+# What users set on a module to steer those methods. The copy has its own.
+SETTINGS = ("generation_config", "max_seq_length", "prompts", "default_prompt_name", "truncate_dim")
 _capturing = threading.RLock()  # torch's exporter changes global state
 _modes = threading.local()
 
@@ -85,7 +87,7 @@ class Drivers:
     def __init__(self, module: nn.Module, model: Captured) -> None:
         own = _named_tensors(module)
         held = {id(x): model.sources[name] for name, x in own.items() if name in model.sources}
-        self.names = driver_names(module)
+        self.names, self.settings = driver_names(module), [x for x in SETTINGS if hasattr(module, x)]
         self.sources = {name: held[id(x)] for name, x in own.items() if id(x) in held}  # tied ones under each name
         try:
             self.skeleton = _with_tensors(module, {name: own[name].to("meta") for name in self.sources}).eval()
@@ -106,14 +108,15 @@ class Drivers:
     def _capture(self, model: Captured, path: str, call: Any, states: caches.States) -> tuple[Captured, dict[str, str]]:
         stock = self._stock(model)
         with torch.inference_mode(False), exportable(stock):
-            example = pytree.tree_map_only(
-                Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), (call, states)
-            )
+            given = call, [[x.to(stock.dtype) for x in part] for part in states]
+            example = pytree.tree_map_only(Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), given)
             flat = Flat(caches.WithStates(stock.get_submodule(path)), (example, {}))
             shapes = shapes_of(tensors_in(flat.leaves))
             free = [(index, axis) for index, axis in axes_of(shapes) if shapes[index][axis] > 1]
             graph = plain_capture(flat, [f"input.{index}" for index in range(len(shapes))], None, free)
             check_translation(flat, graph)
+        # A 16-bit model's cache stays float32, as its keys and values do within one call.
+        graph.leave_wide(pytree.tree_leaves(graph.rebuilt(range(len(graph.output_names)))[1]))
         names = {own: f"{path}.{name.removeprefix('module.')}".lstrip(".") for name, own in graph.sources.items()}
         borrowed = {own: self.sources[name] for own, name in names.items() if name in self.sources}
         graph.let_go_of(borrowed)
@@ -161,8 +164,8 @@ class Drivers:
             raise BadInput("the copy is in training mode; call .eval() before generate")
         if model.training:
             model.eval()  # as `encode` does to the module
-        if method == "generate":
-            front.generation_config = model.generation_config
+        for name in self.settings:
+            setattr(front, name, getattr(model, name))
         try:
             with torch.no_grad(), _ExactSums() as _modes.present:
                 return getattr(front, method)(*args, **kwargs)

@@ -19,7 +19,7 @@ from .torch_export import Flat, exportable
 from .trials import agrees, keeps_state, same_function
 
 MODES = {True: "training", False: "eval"}
-DESCRIPTIONS = ("config", "generation_config", "main_input_name", "name_or_path", "dtype")
+DESCRIPTIONS = ("config", "main_input_name", "name_or_path", "dtype")
 
 
 class Reproducible(Captured):
@@ -119,5 +119,7 @@ def make_reproducible(
         copy.arguments = FixedArguments(call, _takes_any_arrangement(flat, call))
     if hasattr(getattr(module, "config", None), "model_type"):
         copy.__dict__ |= deepcopy({name: getattr(module, name) for name in DESCRIPTIONS if hasattr(module, name)})
-    copy.drivers = Drivers(module, copy) if driver_names(module) else None
+    if driver_names(module):
+        copy.drivers = Drivers(module, copy)
+        copy.__dict__ |= deepcopy({name: getattr(module, name) for name in copy.drivers.settings})
     return copy

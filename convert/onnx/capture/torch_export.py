@@ -1,11 +1,12 @@
 """Runs torch's exporter, and reads what it assumed about the inputs' sizes. Its ONNX graphs leave that out."""
 
 import copyreg
+import io
 import logging
 import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from itertools import chain
 from typing import Any
 
@@ -38,6 +39,7 @@ class Flat(nn.Module):
     def __init__(self, model: nn.Module, call: Call) -> None:
         super().__init__()
         self.model, self.training = model, model.training
+        self.name = getattr(model, "shown_as", type(model).__name__)
         self.leaves, self.layout = pytree.tree_flatten(call)
         # Behind functions, because the exporter undoes changes to a module's attributes.
         results: list[Result] = []
@@ -116,7 +118,7 @@ def shapes_of(tensors: Sequence[Tensor]) -> Shapes:
 def export(flat: Flat, tensors: Sequence[Tensor], names: Sequence[str], free: Collection[Axis]) -> Any:
     """An ONNXProgram."""
     try:
-        with _few_assumptions():
+        with _few_assumptions(), redirect_stderr(io.StringIO()):  # where it would print a failed graph
             return torch.onnx.export(
                 flat,
                 tuple(tensors),
@@ -131,8 +133,12 @@ def export(flat: Flat, tensors: Sequence[Tensor], names: Sequence[str], free: Co
         cause = (str(error.__cause__ or error).strip().splitlines() or [""])[0]
         fused = getattr(getattr(flat.model, "config", None), "_attn_implementation", None) not in (None, "eager")
         hint = ' Try loading it with attn_implementation="eager".' if fused else ""
-        hint += " With dynamic=False it may export for the example's shapes alone." if free else ""
-        raise BadInput(f"torch cannot export this {type(flat.model).__name__}: {cause}{hint}") from error
+        hint += (
+            " With dynamic=False it may export for the example's shapes alone."
+            if free and not hasattr(flat.model, "shown_as")
+            else ""
+        )
+        raise BadInput(f"torch cannot export this {flat.name}: {cause}{hint}") from error
 
 
 def _squeezed_sizes(program: ExportedProgram) -> Iterator[Any]:

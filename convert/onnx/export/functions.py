@@ -63,10 +63,15 @@ def _round_to_norm(g: Writer, x: Name, total: Name, gain: Name) -> tuple[Name, N
     return _round(x / scale), scale
 
 
-def _integer_product(g: Writer, a: Name, b: Name) -> Name:
-    """[batch, heads, group, queries, n] by [batch, heads, n, m], as one product for each head."""
-    rows = g.Reshape(a, g.Concat([0, 0, -1], g.Shape(a, start=-1), axis=0)).to(np.float64)
-    return g.Reshape(g.MatMul(rows, b).to(np.float32), g.Concat(g.Shape(a, end=-1), LAST, axis=0))
+def _integer_product(g: Writer, a: Name, b: Name, across: bool = False) -> Name:
+    """[batch, heads, group, queries, n] by [batch, heads, n, m], or by its transpose, as one product for each head."""
+    rows, b = g.Reshape(a, g.Concat([0, 0, -1], g.Shape(a, start=-1), axis=0)), b.to(np.float64)
+    if across:  # The Reshape keeps the Transpose out of the MatMul: ONNX Runtime 1.22 would fuse them, and then fail.
+        columns = g.Reshape(g.Transpose(rows, perm=[0, 1, 3, 2]), [0, 0, 0, -1])
+        sums = g.Transpose(g.MatMul(b, columns.to(np.float64)).to(np.float32), perm=[0, 1, 3, 2])
+    else:
+        sums = g.MatMul(rows.to(np.float64), b).to(np.float32)
+    return g.Reshape(sums, g.Concat(g.Shape(a, end=-1), LAST, axis=0))
 
 
 def _split_heads(g: Writer, x: Name, head_dim: Name) -> Name:
@@ -252,8 +257,7 @@ def _attend(
     root = _sqrt(g, g.Max(g.Shape(q, start=-1).to(np.float32), 1.0))
     (q, q_scale), (k, k_scale), (v, v_scale) = map(quantise, (g.Reshape(q, grouped), k, v))
 
-    sums = _integer_product(g, q, g.Transpose(k.to(np.float64), perm=[0, 1, 3, 2]))
-    scores = (sums * across(k_scale)) * (q_scale / root)
+    scores = (_integer_product(g, q, k, across=True) * across(k_scale)) * (q_scale / root)
     scores = scores if cap is None else Cap(g, scores, cap)
     scores = g.Where(visible, scores, -math.inf)
     top = g.Clip(g.ReduceMax(scores, LAST), float(np.finfo(np.float32).min))  # finite, also where no key is seen
@@ -266,7 +270,7 @@ def _attend(
     peak = g.Clip(g.ReduceMax(weights, LAST), spec.TINY)
     fixed = weights * (spec.FIXED_ONE / peak)
     ratio = spec.PROBABILITY_SUM / _fixed_sum(g, fixed)
-    sums = _flush(g, _integer_product(g, g.Round(fixed * ratio), v.to(np.float64)))  # which turns -0 to +0
+    sums = _flush(g, _integer_product(g, g.Round(fixed * ratio), v))  # which turns -0 to +0
     mixed = sums * (peak / ratio / _fixed_sum(g, terms * spec.FIXED_ONE))
     return g.Reshape(g.Transpose(mixed, perm=[0, 3, 1, 2, 4]), [0, 0, -1])
 

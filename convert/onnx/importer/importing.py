@@ -132,6 +132,10 @@ class OnnxModule(Exact):
             outputs = [Input.of(x).dtype for x in shape_inference.infer_shapes(self.skeleton).graph.output]
         self._narrowed = {place: dtype for place, dtype in enumerate(outputs) if dtype in NARROW}
 
+    def leave_wide(self, outputs: Iterable[int]) -> None:
+        for place in outputs:
+            self._narrowed.pop(place, None)
+
     def let_go_of(self, names: Iterable[str]) -> None:
         """Initializers that `run_unchecked` will be given instead."""
         for key in {self._keys.pop(name) for name in names} - {*self._keys.values()}:

@@ -55,6 +55,12 @@ def test_beams_and_no_cache(stock, ours):
     assert_same(torch.stack(cached), torch.stack(uncached))
 
 
+def test_the_cache_of_a_16_bit_model_changes_no_bit():
+    ours = make_reproducible(stock_model("qwen3", num_hidden_layers=1).bfloat16(), IDS, dynamic=False)
+    cached, uncached = (ours.generate(IDS, use_cache=x, **GREEDY).logits for x in (True, False))
+    assert_same(torch.stack(cached), torch.stack(uncached))
+
+
 def test_a_pickle_has_its_graphs_and_its_own_weights(stock, ours):
     expected = torch.stack(ours.generate(IDS, attention_mask=MASK, **GREEDY).logits)
     other = pickle.loads(pickle.dumps(ours))
@@ -94,6 +100,16 @@ def test_padding_changes_no_bit(tmp_path):
     saved = from_onnx(path := save_onnx(bert, tmp_path / "bert.onnx"))
     assert saved.output_names == bert.output_names == ["last_hidden_state", "pooler_output"]
     assert relative_error(in_runtime(path, {"input_ids": ids, "attention_mask": mask})[1], batched.pooler_output) < 1e-5
+
+
+def test_the_module_is_left_as_it_was():
+    class Notes(nn.Module):
+        def forward(self, x):
+            self.seen = [x * 2]
+            return self.seen[0]
+
+    make_reproducible(module := Notes(), torch.ones(2, 3), dynamic=False)
+    assert not hasattr(module, "seen")
 
 
 class Pair(NamedTuple):

@@ -12,6 +12,7 @@ import pytest
 import torch
 from helpers import OTHERS, ROOT, assert_same, listing, onnx_logits, require, tiny
 from onnx_models import write_model
+from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from samebits.convert import convert, export_onnx, from_onnx, load
@@ -77,6 +78,20 @@ def test_the_folder_is_complete_but_is_no_stock_model(files):
     for loader in (AutoModel, AutoModelForCausalLM):
         with pytest.raises(OSError, match="no file named"):
             loader.from_pretrained(files.onnx)
+
+
+def test_the_tokenizer_is_saved_as_transformers_4_reads_it(files):
+    tokenizer = AutoTokenizer.from_pretrained(files.checkpoint, extra_special_tokens={"image_token": "w9"})
+    tokenizer("w1 w2 w3", truncation=True, max_length=2)
+    tokenizer.save_pretrained(files.root / "words")
+    export_onnx(load(files.checkpoint), folder := files.root / "other", tokenizer_from=files.root / "words")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    assert (settings["tokenizer_class"], settings["extra_special_tokens"]) == (
+        "PreTrainedTokenizerFast",
+        {"image_token": "w9"},
+    )
+    assert Tokenizer.from_file(str(folder / "tokenizer.json")).encode("w1 w2 w3").ids == [1, 2, 3]
+    assert AutoTokenizer.from_pretrained(folder).image_token == "w9"
 
 
 def test_the_config_gives_optimum_the_caches_shape(tmp_path):
