@@ -3,7 +3,8 @@
 import math
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -15,12 +16,30 @@ LEAST = 2**18  # bytes
 KEPT = 2**28  # of blocks that no tensor uses
 
 _spare: list[mmap.mmap] = []  # oldest first. A finaliser may run at any moment, so each change is one atomic call.
+_runs: list[None] = []  # an entry for each graph that is running
+
+
+def _trim() -> None:
+    sizes = list(map(len, _spare[:]))
+    limit = KEPT + (3 * max(sizes, default=0) if _runs else 0)  # attention holds three tensors of its scores' size
+    while sum(map(len, _spare[:])) > limit:
+        del _spare[:1]
 
 
 def _keep(block: mmap.mmap) -> None:
     _spare.append(block)
-    while sum(map(len, _spare[:])) > KEPT:
-        del _spare[:1]
+    _trim()
+
+
+@contextmanager
+def running() -> Iterator[None]:
+    """Meanwhile even the largest blocks are kept, for the next layer."""
+    _runs.append(None)
+    try:
+        yield
+    finally:
+        _runs.pop()
+        _trim()
 
 
 def _take(size: int) -> mmap.mmap:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ....sparse_ops import BadInput
 from ....sparse_ops.errors import about
-from ....sparse_ops.general import kernels
+from ....sparse_ops.general import kernels, recycling
 from ....sparse_ops.general.operations import tracked
 from ....sparse_ops.general.versions import rules
 from ....sparse_ops.model.exact import Exact
@@ -151,7 +151,8 @@ class OnnxModule(Exact):
                 with torch.inference_mode(False):  # whose tensors would not show an edit
                     self._plan = Plan(self.graph)
             if not self._plan.is_watched:
-                return self._plan(values)
+                with recycling.running():
+                    return self._plan(values)
         return self.graph(values, device, *(values[name] for name in self.input_names))
 
     def checked(self, feeds: Mapping[str, Any]) -> dict[str, Tensor]:
