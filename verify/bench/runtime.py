@@ -1,6 +1,7 @@
 """Decoding in ONNX Runtime: our export against a stock float32 export of the same shape."""
 
 import logging
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,11 +9,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import onnx
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
 from ...convert import SamebitsForCausalLM, export_onnx
+from ...convert.onnx.tensors import external_place
 from ...sparse_ops import seeded
 from ..runtime import open_session
 from .models import stock_twin
@@ -54,7 +57,17 @@ def _export_stock(model: SamebitsForCausalLM, feeds: dict[str, Tensor], folder: 
     return path
 
 
+def _make_distinct(path: Path) -> None:
+    """Stamps each matrix. A session holds equal ones once, so a filler's blocks would partly stay in the cache."""
+    for number, tensor in enumerate(onnx.load(path, load_external_data=False).graph.initializer):
+        if (place := external_place(tensor)) and len(tensor.dims) > 1 and math.prod(tensor.dims) > 2**16:
+            with (path.parent / place[0]).open("r+b") as file:
+                file.seek(place[1])
+                file.write(number.to_bytes(2, "little"))
+
+
 def _timer(path: Path, feeds: dict[str, Tensor]) -> Callable[[], float]:
+    _make_distinct(path)
     session = open_session(path, settings={"force_spinning_stop": "1"})  # or its threads would slow the other's turn
     step = partial(session.run, None, {name: x.numpy() for name, x in feeds.items()})
     step()
@@ -65,7 +78,7 @@ def time_runtime(model: SamebitsForCausalLM, past: int, rounds: int) -> Iterator
     feeds = _feeds(model, past)
     with TemporaryDirectory(prefix="samebits-") as folder:
         paths = {
-            OURS: export_onnx(model, Path(folder, "ours")),
+            OURS: export_onnx(model, Path(folder, "ours"), unpacked=True),
             "stock float32": _export_stock(model, feeds, Path(folder, "stock")),
         }
         seconds = take_turns({name: _timer(path, feeds) for name, path in paths.items()}, 5 * rounds)
