@@ -103,8 +103,8 @@ void evaluate(const Formula& f, Index first, Index last, double* scratch) {
         fence();
         for (const Operand* x = f.operands + f.inputs; x < f.operands + f.inputs + f.outputs; x++) {
             float* to = reinterpret_cast<float*>(x->address) + first;
-            if (count == REGISTER) UNROLL for (int i = 0; i < REGISTER; i += 2 * LANES) memcpy(to + i, floats(*x) + i, sizeof(Singles));
-            else memcpy(to, floats(*x), count * sizeof(float));
+            if (count < REGISTER) memcpy(to, floats(*x), count * sizeof(float));
+            else UNROLL for (int i = 0; i < REGISTER; i += 2 * LANES) memcpy(to + i, floats(*x) + i, sizeof(Singles));
         }
     }
 }

@@ -91,18 +91,20 @@ __attribute__((noinline)) void settle_corner(const Corner& to) {
     for (Index r = 0; r < to.rows.count; r++)
         for (Index c = 0; c < to.columns.count; c++)
             if (float& y = to.y[r * to.stride + c]; y != y) {
-                const Factors terms{to.rows.part(r, 1).data, to.columns.part(c, 1).data, to.rows.along, to.columns.along, to.length};
-                y = settle(terms, to.row_panel[r] * to.column_panel[c]);
+                const Vectors a = to.rows.part(r, 1), b = to.columns.part(c, 1);
+                y = settle({a.data, b.data, a.along, b.along, to.length}, to.row_panel[r] * to.column_panel[c]);
             }
 }
 
 // One stretch of a tile's sums. They wait in `kept` between stretches, and the last one rounds them into the corner.
-template <bool PAIRED, int WIDTH> __attribute__((noinline)) void tile(const Corner& to, Index first, Index length, Doubles* kept) {
+template <bool PAIRED, int WIDTH>
+__attribute__((noinline)) void tile(const Corner& to, Index first, Index length, Doubles* kept) {
     const Doubles* b = reinterpret_cast<const Doubles*>(to.column_panel);
     const bool last = first + length >= to.length;
     Doubles sums[ROWS][WIDTH] = {};
     if (last) UNROLL for (int r = 0; r < ROWS; r++) __builtin_prefetch(to.y + r * to.stride + COLUMNS - 1, 1);
-    add_products<PAIRED>(to.row_panel + (PANEL_HEADER + first) * ROWS, b + (PANEL_HEADER + first) * COLUMN_VECTORS, length, sums);
+    const Index start = PANEL_HEADER + first;
+    add_products<PAIRED>(to.row_panel + start * ROWS, b + start * COLUMN_VECTORS, length, sums);
     if (first)
         UNROLL for (int r = 0; r < ROWS; r++)
             UNROLL for (int c = 0; c < WIDTH; c++) sums[r][c] += kept[r * COLUMN_VECTORS + c];

@@ -77,7 +77,9 @@ INLINE bool has_nan(Floats v) {
 struct Estimate {
     Doubles sum{}, size{};
 
-    INLINE void add(Doubles a, Doubles b) { sum = multiply_add(a, b, sum), size = multiply_add(magnitude(a), magnitude(b), size); }
+    INLINE void add(Doubles a, Doubles b) {
+        sum = multiply_add(a, b, sum), size = multiply_add(magnitude(a), magnitude(b), size);
+    }
     INLINE void add(const Estimate& other) { sum += other.sum, size += other.size; }
 };
 

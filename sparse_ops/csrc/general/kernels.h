@@ -22,7 +22,8 @@ double exact_sum(const Factors&);  // of finite ones, correctly rounded
 
 // `Op` in general/formulas.py.
 enum Operation : int64_t {
-    ADD, SUB, MUL, DIV, LESS, EQUAL, LEAST, MOST, LARGER, SELECT, ABS, ROUND, ROOT, EXPONENT, TWO_TO, WIDEN, NARROW, POLY,
+    ADD, SUB, MUL, DIV, LESS, EQUAL, LEAST, MOST, LARGER, SELECT,
+    ABS, ROUND, ROOT, EXPONENT, TWO_TO, WIDEN, NARROW, POLY,
     SINGLE = 32
 };
 

@@ -154,11 +154,15 @@ def test_a_record_reaches_nothing_outside_its_folder(cli, files):
     assert (other / "model.onnx").is_file()
 
 
-def test_two_kinds_of_output_share_a_folder(cli, files):
-    shutil.copytree(files.checkpoint, both := files.root / "both")
-    for _ in range(2):
-        assert cli("export", files.checkpoint, "--output", both, "--overwrite").status == 0
-    assert cli("verify", both, "--onnx", both, "--tokens", 2).status == 0
+def test_two_kinds_of_output_share_a_folder_unless_both_have_a_config(cli, files):
+    for kind in ("legacy", "onnx", "legacy", "onnx"):
+        result = cli("export", files.checkpoint, "--output", files.root / "both", "--format", kind, "--overwrite")
+        assert result.status == 0, result.err
+    assert cli("verify", files.checkpoint, "--onnx", files.root / "both", "--tokens", 2).status == 0
+    assert (files.root / "both/0").is_dir()
+    before = listing(other := shutil.copytree(files.checkpoint, files.root / "other"))
+    assert "holds a samebits checkpoint" in cli("export", files.checkpoint, "--output", other, "--overwrite").err
+    assert listing(other) == before
 
 
 def test_save_pretrained_keeps_the_tokenizer_and_drops_a_stale_receipt(files):
